@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import sys
+import types
+import unittest
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -76,6 +79,8 @@ class Case:
 
 def opinfos():
     """PyTorch's descriptions of its ops, less their variants."""
+    # The samples need nothing of expecttest, but their module derives a test class from its own.
+    sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase, ACCEPT=False))
     with torch.backends.__allow_nonbracketed_mutation():  # or the import freezes torch's flags for later tests
         from torch.testing._internal.common_methods_invocations import op_db
     return [info for info in op_db if not info.variant_test_name]

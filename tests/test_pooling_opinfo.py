@@ -9,8 +9,6 @@ from support import DEVICE, assert_close, call, listed, opinfos, run
 
 import tritonops
 
-pytest.importorskip("expecttest")
-
 NAMES = [
     name for name in tritonops.__all__ if "pool" in name and not name.startswith("lp_")
 ]  # OpInfo has no Lp pooling

@@ -32,7 +32,7 @@ def test_cpu_path(case):
 def test_each_algorithm(case):
     subject = case.build()
     usual, *others = subject.copy().request().candidates()
-    for config in {config.algorithm: config for config in reversed(others) if config != usual}.values():
+    for config in (usual, *{config.algorithm: config for config in reversed(others)}.values()):
         check(subject, config, case.tolerance)
 
 
