@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tritonops import _workloads
 from tritonops._configs.table import TableError
-from tritonops._ops.operator import OPERATORS
-from tritonops._target import TARGETS
-from tritonops._workloads import Workload, WorkloadError
+from tritonops._core.target import TARGETS
+from tritonops._integration.operator import OPERATORS
+from tritonops._tuning import workloads as _workloads
+from tritonops._tuning.workloads import Workload, WorkloadError
 
 from . import _cache, _run
 from ._errors import Refusal

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import triton
 
-from tritonops._race import Candidate, Verdict
-from tritonops._search import Search
+from tritonops._tuning.race import Candidate, Verdict
+from tritonops._tuning.search import Search
 
 LOG_VERSION = 1
 

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import torch
 
-from tritonops import _configs, _search
+from tritonops import _configs
 from tritonops._configs import store
 from tritonops._configs.keys import Key
-from tritonops._files import cause
-from tritonops._race import Verdict
-from tritonops._search import Search, Tuner
-from tritonops._target import TARGETS, Target, target_of
-from tritonops._workloads import Workload
+from tritonops._core.files import cause
+from tritonops._core.target import TARGETS, Target, target_of
+from tritonops._tuning import search as _search
+from tritonops._tuning.race import Verdict
+from tritonops._tuning.search import Search, Tuner
+from tritonops._tuning.workloads import Workload
 
 from . import _report
 from ._errors import Refusal

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tritonops._workloads import TensorSpec, Workload, parse
+from tritonops._tuning.workloads import TensorSpec, Workload, parse
 
 from ._results import Case, Family
 

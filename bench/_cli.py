@@ -6,9 +6,9 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 
-from tritonops._files import cause
-from tritonops._worker import WorkerError
-from tritonops._workloads import WorkloadError
+from tritonops._core.files import cause
+from tritonops._tuning.worker import WorkerError
+from tritonops._tuning.workloads import WorkloadError
 
 from ._results import ResultsError, printable
 

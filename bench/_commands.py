@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tritonops import _workloads
+from tritonops._tuning import workloads as _workloads
 
 from . import _cases, _models, _report, _results, _rivals, _run
 from ._compare import compare

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from triton.runtime import driver
 
 import tritonops
-from tritonops import _target
-from tritonops._offline import StandInDriver
+from tritonops._core import target
+from tritonops._testing.driver import StandInDriver
 
 _CALLS, _ROUNDS = 1000, 300
 
@@ -22,8 +22,7 @@ class _Stubbed(StandInDriver):
 
 
 def main() -> None:
-    driver.set_active(_Stubbed(_target.DEFAULT))
-    _target.runs_kernels = lambda device: True  # so CPU tensors take a GPU's path
+    driver.set_active(_Stubbed(target.DEFAULT, takes_cpu_tensors=True))
     torch.set_num_threads(1)
     x, weight, bias = torch.randn(1, 8), torch.randn(8), torch.randn(8)
     calls = {

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from tritonops._accuracy import Expected
-from tritonops._launch import compile_launch
-from tritonops._machine_code import Code
-from tritonops._planning import Request
-from tritonops._schedule import Launch
+from tritonops._core.schedule import Launch
+from tritonops._runtime.launch import compile_launch
+from tritonops._runtime.planning import Request
+from tritonops._testing.machine_code import Code
+from tritonops._tuning.accuracy import Expected
 
 from ._results import Kernel, Measurement, Plan
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from tritonops import _timing
-from tritonops._geometry import clamp
+from tritonops._core.geometry import clamp
+from tritonops._tuning import timing as _timing
 
 from ._results import Device, Time
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 import tritonops
-from tritonops import _interpreter
-from tritonops._report import Report
+from tritonops._core.report import Report
+from tritonops._testing import interpreter
 
 from ._zoo import MODELS, randomize_norms
 
@@ -45,7 +45,7 @@ def prepare(model_name: str, name: str, channels_last: bool, timed: bool) -> dic
     torch.manual_seed(0)
     torch.compiler.reset()
     if not timed:
-        _interpreter.mend()
+        interpreter.mend()
     with torch.device("cuda" if timed else "cpu"):
         model, x = MODELS[model_name].build(not timed)
     narrow, wide = (MODELS[model_name].dtype, torch.float32) if timed else (torch.float32, torch.float64)

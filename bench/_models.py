@@ -18,8 +18,8 @@ from rich.console import Console
 from rich.table import Table
 
 import tritonops
-from tritonops._files import write_atomically
-from tritonops._worker import Worker, WorkerError
+from tritonops._core.files import write_atomically
+from tritonops._tuning.worker import Worker, WorkerError
 
 from ._model_variants import BACKEND, BOTH, COMPILED, EAGER, PATCHED, measure, prepare
 from ._results import printable

@@ -10,7 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
-from tritonops._worker import Worker, WorkerError
+from tritonops._tuning.worker import Worker, WorkerError
 
 Lane = TypeVar("Lane")
 Item = TypeVar("Item")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from tritonops._files import cause, json_lines, read_json, shown, write_atomically
+from tritonops._core.files import cause, json_lines, read_json, shown, write_atomically
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import tritonops
-from tritonops._ops.operator import OPERATORS
-from tritonops._workloads import TensorSpec, Workload
+from tritonops._integration.operator import OPERATORS
+from tritonops._tuning.workloads import TensorSpec, Workload
 
 from ._eager import Formula, NotApplicable, formula
 from ._results import COMPILE, EAGER, FLAGGEMS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED

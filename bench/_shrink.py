@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tritonops._planning import Request
-from tritonops._workloads import TensorSpec, Workload
+from tritonops._runtime.planning import Request
+from tritonops._tuning.workloads import TensorSpec, Workload
 
 _SIZE_ARGUMENTS = ("normalized_shape", "groups", "num_groups", "output_size")
 _SMALL = 12  # a size that is left alone: below it, every window would touch an edge

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from filelock import FileLock
 
-from tritonops._accuracy import Expected
-from tritonops._ops.operator import OPERATORS
-from tritonops._planning import Arguments
-from tritonops._workloads import Workload
+from tritonops._integration.operator import OPERATORS
+from tritonops._runtime.planning import Arguments
+from tritonops._tuning.accuracy import Expected
+from tritonops._tuning.workloads import Workload
 
 from . import _rivals
 from ._cases import OUT_OF_MEMORY

@@ -15,8 +15,8 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tritonops._worker import WorkerError
-from tritonops._workloads import Workload
+from tritonops._tuning.worker import WorkerError
+from tritonops._tuning.workloads import Workload
 
 from ._cases import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
 from ._meter import Meter

@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 from triton.runtime import driver
 
-from tritonops import _interpreter
-from tritonops._accuracy import Expected
-from tritonops._offline import StandInDriver
-from tritonops._planning import Request
-from tritonops._schedule import Config
-from tritonops._target import TARGETS
-from tritonops._worker import WorkerError, describe
-from tritonops._workloads import Workload
+from tritonops._core.schedule import Config
+from tritonops._core.target import TARGETS
+from tritonops._runtime.planning import Request
+from tritonops._testing import interpreter
+from tritonops._testing.driver import StandInDriver
+from tritonops._tuning.accuracy import Expected
+from tritonops._tuning.worker import WorkerError, describe
+from tritonops._tuning.workloads import Workload
 
 from ._cases import OUT_OF_BUDGET, Job, spelled
 from ._eager import NotApplicable, formula
@@ -78,7 +78,7 @@ class Compiler:
 
 class Checker:
     def __init__(self) -> None:
-        _interpreter.mend()
+        interpreter.mend()
 
     @torch.no_grad()
     def check(self, workload: Workload, full_size: Config) -> tuple[str, dict[str, Measurement]]:

@@ -97,7 +97,7 @@ stage_sanitize() {
     return
   fi
   cd "$root" && limited "${sanitizer[@]}" "$python" -m pytest -q --tb=line -p no:cacheprovider -p leave_dead_context \
-    -n "$cores" tests/test_values.py::test_each_algorithm "$@"
+    -n "$cores" tests/ops/test_values.py::test_each_algorithm "$@"
 }
 
 stage_tune() {

@@ -13,7 +13,7 @@ if not GPU:
 def pytest_configure(config):
     from hypothesis import HealthCheck, settings
 
-    from tritonops import _interpreter
+    from tritonops._testing import interpreter
 
     settings.register_profile(
         "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -21,7 +21,7 @@ def pytest_configure(config):
     settings.load_profile("seeded")
     torch.set_num_threads(1)
     if not GPU:
-        _interpreter.mend()
+        interpreter.mend()
 
 
 def pytest_runtest_setup(item):

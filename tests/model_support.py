@@ -6,8 +6,8 @@ import torch
 from support import DEVICE
 from torch.utils._pytree import tree_leaves
 
-from tritonops import _interpreter
-from tritonops._planning import observers
+from tritonops._runtime.planning import observers
+from tritonops._testing import interpreter
 
 # For each of torch's modules: arguments, keywords, and an input's shape.
 STOCK = {
@@ -44,7 +44,7 @@ def calls(*listeners):
     seen = []
     token = observers.set((*observers.get(), *listeners, lambda request: seen.append(request.op)))
     try:
-        with _interpreter.watch() as watch:
+        with interpreter.watch() as watch:
             yield seen
     finally:
         observers.reset(token)

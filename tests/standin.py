@@ -8,8 +8,9 @@ from support import Call, listed
 from triton.runtime import driver
 
 import tritonops
-from tritonops import _planning, _target
-from tritonops._offline import StandInDriver
+from tritonops._core import target
+from tritonops._runtime import planning
+from tritonops._testing.driver import StandInDriver
 
 GRID_STREAM_FUNCTION = slice(0, 5)  # of a launcher's arguments; metadata and two hooks follow, then the kernel's own
 KERNEL_ARGUMENTS = slice(9, None)
@@ -17,9 +18,8 @@ KERNEL_ARGUMENTS = slice(9, None)
 
 @functools.cache
 def installed():
-    stand_in = StandInDriver(_target.DEFAULT)
+    stand_in = StandInDriver(target.DEFAULT, takes_cpu_tensors=True)
     driver.set_active(stand_in)
-    _target.runs_kernels = lambda device: True
     return stand_in
 
 
@@ -39,9 +39,9 @@ def cached_and_jit(make):
     """For each launch of a repeated call: what the cached path hands the launcher, and what the JIT would."""
     warm, subject = (Call(*make()) for _ in range(2))
     launched(warm)
-    plans = len(_planning.plans.entries)
+    plans = len(planning.plans.entries)
     results, cached = launched(subject)
-    assert len(_planning.plans.entries) == plans, "the second call did not hit the cache"
+    assert len(planning.plans.entries) == plans, "the second call did not hit the cache"
     request = subject.request()
     schedule = request.schedule()
     slots = request.tensors | {view.slot: result for view, result in zip(request.results, listed(results), strict=True)}
@@ -86,13 +86,13 @@ def kernels_for(op, shapes, *args):
 
 def plans_after_threads(limit):
     """The cache's size, and the rows that each launch was given, after threads race through more shapes than fit."""
-    _planning.plans.limit = limit
+    planning.plans.limit = limit
     inputs = [torch.empty(16 * (20 + i % 40), 1024) for i in range(400)]
     try:
         with ThreadPoolExecutor(8) as pool:
             _, launches = launched(lambda: list(pool.map(lambda x: tritonops.rms_norm(x, (1024,)), inputs)))
     finally:
-        _planning.plans.limit = 4096
+        planning.plans.limit = 4096
     grids = {launch[9][0]: launch[0] for launch in launches}
     wanted = {x.data_ptr(): Call("rms_norm", (x, (1024,)), {}).request().schedule().launches[0].grid[0] for x in inputs}
-    return len(_planning.plans.entries), grids, wanted
+    return len(planning.plans.entries), grids, wanted

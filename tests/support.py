@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 import tritonops
-from tritonops import _interpreter
-from tritonops._ops.operator import OPERATORS
+from tritonops._integration.operator import OPERATORS
+from tritonops._testing import interpreter
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -128,7 +128,7 @@ def run(subject, config=None, backwards=False):
     request = subject.request()
     planned = [launch.name for launch in request.schedule(config).launches]
     assert planned or request.is_empty
-    with poisoned(), _interpreter.watch(backwards) as seen:
+    with poisoned(), interpreter.watch(backwards) as seen:
         results = listed(subject() if config is None else request.run(config))
     assert DEVICE == "cuda" or seen.kernels == planned
     return results

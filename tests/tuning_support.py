@@ -9,13 +9,14 @@ import pytest
 import torch
 from support import DEVICE
 
-from tritonops import _planning, _search, _workloads
 from tritonops._configs import store
 from tritonops._configs.keys import Key
 from tritonops._configs.table import Entry
-from tritonops._machine_code import Code
-from tritonops._target import target_of
-from tritonops._worker import WorkerError, describe
+from tritonops._core.target import target_of
+from tritonops._runtime import planning
+from tritonops._testing.machine_code import Code
+from tritonops._tuning import search, workloads
+from tritonops._tuning.worker import WorkerError, describe
 
 HERE = torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device("cpu")
 TARGET = target_of(HERE)
@@ -28,7 +29,7 @@ def case(op="layer_norm", shape=(8, 256), name="norm", dtype="float32", **args):
 
 
 def workload(*args, **kwargs):
-    return _workloads.parse(case(*args, **kwargs))
+    return workloads.parse(case(*args, **kwargs))
 
 
 def entry_for(request, config=None, name="made up"):
@@ -99,17 +100,17 @@ def cache_dir(tmp_path, monkeypatch):
     """An empty cache folder, and no shipped tables."""
     monkeypatch.setenv("TRITONOPS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "SHIPPED", tmp_path / "shipped")
-    _planning.plans.clear()
+    planning.plans.clear()
     yield tmp_path / "cache"
-    _planning.plans.clear()
+    planning.plans.clear()
 
 
 @pytest.fixture
 def clock(cache_dir, monkeypatch):
     """Searches run the real kernels in this process, are timed by `Clock`, and skip the compiler."""
-    monkeypatch.setattr(_search, "can_measure", lambda device: True)
-    monkeypatch.setattr(_search, "Stopwatch", Clock)
-    monkeypatch.setattr(_search, "Worker", InlineWorker)
-    monkeypatch.setattr(_search, "Compiler", InstantCompiler)
+    monkeypatch.setattr(search, "can_measure", lambda device: True)
+    monkeypatch.setattr(search, "Stopwatch", Clock)
+    monkeypatch.setattr(search, "Worker", InlineWorker)
+    monkeypatch.setattr(search, "Compiler", InstantCompiler)
     monkeypatch.setattr("tritonops.autotune._run.DEVICE", HERE)
     return lambda *script: monkeypatch.setattr(Clock, "script", script)

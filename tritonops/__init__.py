@@ -2,7 +2,22 @@
 
 from . import distributed, nn
 from ._fusion import Backend, backend, rewrite
-from ._ops.adaptive import (
+from ._integration.plans import plan
+from ._ops.layers.elementwise import activate, add, mul, softmax
+from ._ops.layers.products import conv2d, linear, matmul
+from ._ops.norm.lrn import local_response_norm
+from ._ops.norm.norms import (
+    channel_layer_norm,
+    group_norm,
+    layer_norm,
+    mean_variance_norm,
+    moments,
+    rms_norm,
+    standardize,
+)
+from ._ops.norm.response import global_response_norm, normalize
+from ._ops.norm.tracked import batch_norm, fold_batch_norm, instance_norm
+from ._ops.pool.adaptive import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,
@@ -10,13 +25,7 @@ from ._ops.adaptive import (
     adaptive_max_pool2d,
     adaptive_max_pool3d,
 )
-from ._ops.elementwise import activate, add, mul, softmax
-from ._ops.layers import conv2d, linear, matmul
-from ._ops.lrn import local_response_norm
-from ._ops.norms import channel_layer_norm, group_norm, layer_norm, mean_variance_norm, moments, rms_norm, standardize
-from ._ops.plans import plan
-from ._ops.response import global_response_norm, normalize
-from ._ops.sliding import (
+from ._ops.pool.sliding import (
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
@@ -27,10 +36,9 @@ from ._ops.sliding import (
     max_pool2d,
     max_pool3d,
 )
-from ._ops.tracked import batch_norm, fold_batch_norm, instance_norm
-from ._ops.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
+from ._ops.pool.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 from ._patch.walk import patch, unpatch
-from ._tuning import record, tuning
+from ._tuning.blocks import record, tuning
 
 __version__ = "0.1.0"
 

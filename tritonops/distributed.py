@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._activation import Activation
-from ._kernels.epilogue import accumulator
+from ._core.activation import Activation
+from ._integration.definition import autocast_to_float32
+from ._kernels.common.epilogue import accumulator
 from ._ops.checks import require_rank, require_shape
-from ._ops.definition import autocast_to_float32
-from ._ops.fusions import Fusions
-from ._ops.norms import moments, standardize
+from ._ops.norm.fusions import Fusions
+from ._ops.norm.norms import moments, standardize
 
 __all__ = ["group_norm"]
 

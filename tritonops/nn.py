@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._activation import Activation, parse_activation
-from ._forwards import FORWARDS, RECORDING, kernel, needs_derivatives, warn_once
-from ._kernels.epilogue import accumulator
+from ._core.activation import Activation, parse_activation
+from ._integration.operator import OPERATORS
+from ._integration.schema import Ints
+from ._kernels.common.epilogue import accumulator
 from ._ops.checks import dimensions
-from ._ops.operator import OPERATORS
-from ._ops.schema import Ints
+from ._ops.forwards import FORWARDS, RECORDING, kernel, needs_derivatives, warn_once
 from ._reference import norms as reference
 from ._reference.fused import activate
 

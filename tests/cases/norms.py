@@ -5,7 +5,7 @@ import math
 import torch
 from support import Case, call, channels_last, randn, sliced
 
-from tritonops._activation import NAMES
+from tritonops._core.activation import NAMES
 
 HALF, BF16, DOUBLE = torch.float16, torch.bfloat16, torch.float64
 INF, NAN = math.inf, math.nan

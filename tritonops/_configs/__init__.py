@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._schedule import Config
+from .._core.schedule import Config
 from . import store
 from .keys import Key
 
 if TYPE_CHECKING:
-    from .._planning import Request
+    from .._runtime.planning import Request
 
 
 class Choice(NamedTuple):

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .._activation import parse_activation
-from .._geometry import View
+from .._core.activation import parse_activation
+from .._core.geometry import View
 
 if TYPE_CHECKING:
-    from .._planning import Request
+    from .._runtime.planning import Request
 
 _MAY_BROADCAST = ("pre_add", "post_mul", "post_add", "other", "mean", "var")
 _SHOWN_BY_RESULTS = ("out", "out_dtype", "dtype")
@@ -44,7 +44,7 @@ def _log(size: int) -> float:
 
 
 def _call(request: Request) -> str:
-    from .._ops.operator import OPERATORS  # which imports the planner, and so this module
+    from .._integration.operator import OPERATORS  # which imports the planner, and so this module
 
     definition, result = OPERATORS[request.op].definition, request.results[0]
     parts = []

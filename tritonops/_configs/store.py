@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .._files import cause, remove_drafts
+from .._core.files import cause, remove_drafts
 from .table import Entry, Table, TableError
 
 SHIPPED = Path(__file__).with_name("tables")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._files import cause, is_text, json_lines, read_json, shown, write_atomically
-from .._schedule import Config
+from .._core.files import cause, is_text, json_lines, read_json, shown, write_atomically
+from .._core.schedule import Config
 from .keys import Key
 
 FORMAT, VERSION = "tritonops-tuning", 1

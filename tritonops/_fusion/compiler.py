@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._report import Report
+from .._core.report import Report
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

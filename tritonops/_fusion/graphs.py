@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .._ops.operator import OPERATORS
-from .._report import Entry, Report
+from .._core.report import Entry, Report
+from .._integration.operator import OPERATORS
 from . import nodes, patterns, strides
 from .nodes import name_of, value
 from .patterns import Chain, Declined

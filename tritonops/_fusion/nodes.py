@@ -14,9 +14,9 @@ from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .._activation import Activation
+from .._core.activation import Activation
+from .._integration.operator import OPERATORS
 from .._ops.checks import FLOATS
-from .._ops.operator import OPERATORS
 
 _SYNONYMS = {"iadd": "add_", "imul": "mul_", "isub": "sub_", "itruediv": "div_", "truediv": "div", "concat": "cat"}
 _CASTS = ("to", "float", "half", "bfloat16", "double", "type", "type_as", "_to_copy")

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .._ops.operator import OPERATORS
-from .._planning import Arguments
+from .._integration.operator import OPERATORS
+from .._runtime.planning import Arguments
 from . import nodes
 from .nodes import argument, name_of, value
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .._geometry import channels_last_order
+from .._core.geometry import channels_last_order
 from . import nodes
 from .nodes import name_of, value
 from .simplify import hand_over

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._geometry import channels_last_order, dense_strides
-from .._planning import Result
-from .schema import INTEGER, Ints
+from .._core.geometry import channels_last_order, dense_strides
+from .._integration.schema import INTEGER, Ints
+from .._runtime.planning import Result
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .._integration.schema import INTEGER, SPELLINGS, Ints, Spelling
 from .checks import integers
-from .schema import INTEGER, SPELLINGS, Ints, Spelling
 
 Padding = int | str | Sequence[int | Sequence[int]]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._geometry import channels_last_order
+from .._core.geometry import channels_last_order
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._ops.operator import OPERATORS
+from .._integration.operator import OPERATORS
 from . import layouts
 from .recipes import LAYOUTS, Formula, Variant
 

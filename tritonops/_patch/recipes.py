@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._activation import Activation
-from .._forwards import FORWARDS, kernel
+from .._core.activation import Activation
+from .._ops.forwards import FORWARDS, kernel
 from . import layouts
 
 _FORWARDS = dict(FORWARDS.values())

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._forwards import RECORDING, needs_derivatives, warn_once
 from .._ops.checks import FLOATS
+from .._ops.forwards import RECORDING, needs_derivatives, warn_once
 from .recipes import Stock, Variant
 
 _ATTRIBUTE = "_tritonops"

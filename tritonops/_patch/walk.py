@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._forwards import FORWARDS
-from .._report import Entry, Report
+from .._core.report import Entry, Report
+from .._ops.forwards import FORWARDS
 from ..nn import _OnKernels
 from . import probe, swap
 from .probe import Unverified

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._activation import Activation, parse_activation
+from .._core.activation import Activation, parse_activation
 
 _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
     None: lambda x: x,

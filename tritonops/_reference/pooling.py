@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._windows import Windows
+from .._core.windows import Windows
 
 
 def _taps(w: Windows, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,150 @@
+"""What the benchmark runs: the rivals' formulas, shrunken cases, sweeps, their order, and the floor."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from cases import FIRST_OF_OP
+from support import assert_close, call, listed, randn
+from tritonops.bench import _cases, _rivals
+from tritonops.bench._eager import FORMULAS, NotApplicable, formula
+from tritonops.bench._inspection import floor_bytes
+from tritonops.bench._shrink import elements, shrink
+
+from tritonops._core.target import TARGETS
+from tritonops._integration.operator import OPERATORS
+from tritonops._tuning import workloads as _workloads
+
+SHIPPED = {workload.name: workload for workload in _workloads.load()}
+H100, L2 = TARGETS["h100"], 50 << 20
+IMAGE = (2, 6, 7, 9)
+SPELLINGS = {
+    "lrn by width": lambda: call("local_response_norm", randn(*IMAGE), 3, 0.3, region="width"),
+    "lrn by plane": lambda: call("local_response_norm", randn(*IMAGE), 3, 0.3, region="plane", scaled=False),
+    "lrn of onnx": lambda: call("local_response_norm", randn(*IMAGE), 4, 0.3, before=1),
+    "max same": lambda: call("max_pool2d", randn(*IMAGE), 2, 2, "same", activation=("clamp", 0.0, 1.0)),
+    "max indices": lambda: call("max_pool2d", randn(*IMAGE), 3, return_indices=True, activation="relu"),
+    "avg by side": lambda: call("avg_pool2d", randn(*IMAGE), 3, 2, ((0, 1), (2, 1)), count_include_pad=False),
+    "avg same": lambda: call("avg_pool2d", randn(*IMAGE), 2, 1, "same_lower"),
+    "conv same": lambda: call("conv2d", randn(*IMAGE), randn(4, 6, 2, 3), None, 2, "same"),
+    "mean alone": lambda: call("mean_variance_norm", randn(*IMAGE), [2, 3], normalize_variance=False),
+    "grn without weight": lambda: call("global_response_norm", randn(*IMAGE), None, randn(6)),
+    "fold without biases": lambda: call("fold_batch_norm", randn(*IMAGE), None, randn(2), randn(2).abs()),
+    "out": lambda: call("rms_norm", randn(3, 8), [8], randn(8), weight_offset=1.0, out=randn(3, 8)),
+}
+
+
+def small(workload):
+    return shrink(workload, workload.request().candidates()[0].algorithm)
+
+
+def check_formula(op, arguments):
+    """In float64, where no rounding hides a difference."""
+
+    def widened():
+        return {
+            name: value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+            if torch.is_tensor(value)
+            else value
+            for name, value in arguments.items()
+        }
+
+    wanted = OPERATORS[op].definition.request((), widened()).call.reference(torch.float64)
+    for got, want in zip(listed(formula(op, arguments)(**widened())), wanted, strict=True):
+        assert got.shape == want.shape
+        assert_close(got, want)
+
+
+def by_name(subject):
+    return dict(zip(OPERATORS[subject.op].definition.positional, subject.args, strict=False)) | subject.kwargs
+
+
+def test_every_op_has_a_formula():
+    assert FORMULAS.keys() == OPERATORS.keys()
+
+
+@pytest.mark.parametrize("op", FIRST_OF_OP)
+def test_formula_of_each_op(op):
+    try:
+        check_formula(op, by_name(FIRST_OF_OP[op].build()))
+    except NotApplicable as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_formula_of_what_torch_cannot_say_in_one_call(name):
+    subject = SPELLINGS[name]()
+    check_formula(subject.op, by_name(subject))
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shrunken_workload_is_the_same_kind_of_call(name):
+    full = SHIPPED[name]
+    shrunk = small(full)
+    assert elements(shrunk) <= 1 << 20
+    assert shrunk.args.keys() == full.args.keys()
+    assert (shrunk.input.dtype, shrunk.input.channels_last) == (full.input.dtype, full.input.channels_last)
+    before, after = (workload.arguments()["input"] for workload in (full, shrunk))
+    assert (after.is_contiguous(), after.stride(-1) == 1) == (before.is_contiguous(), before.stride(-1) == 1)
+    assert full.request().candidates()[0].algorithm in {config.algorithm for config in shrunk.request().candidates()}
+    check_formula(shrunk.op, shrunk.arguments("cpu"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_workloads_formula_compiles_to_one_graph(name, monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, mode, **options: compile(f, backend="eager", **options))
+    workload = SHIPPED[name]
+    results = listed(_rivals.build("compile", workload)(**workload.arguments()))
+    assert [result.shape for result in results] == [view.shape for view in workload.request().results]
+
+
+@pytest.mark.parametrize("name", ["ln_vit_b16", "rms_llama_prefill_add", "rms_gemma3_sandwich", "gn_sd15_cpg10"])
+@pytest.mark.parametrize("rival", _rivals.PACKAGES)
+@pytest.mark.gpu
+def test_optional_rivals(rival, name):
+    pytest.importorskip(_rivals.PACKAGES[rival])
+    workload = SHIPPED[name]
+    arguments = workload.arguments("cuda")
+    with _rivals.active(rival, workload):
+        results = listed(_rivals.build(rival, workload)(**arguments))
+    for got, want in zip(results, workload.request("cuda").call.reference(torch.float64), strict=True):
+        assert_close(got, want, 0.05)
+
+
+def test_the_floor_counts_a_second_read_only_where_neither_the_chip_nor_l2_holds_the_input():
+    def reads(name):
+        request = SHIPPED[name].request(target=H100)
+        return round(floor_bytes(request, L2) / request.given["input"].nbytes) - 1
+
+    small_split = SHIPPED["gn_poolformer_g1"].request(target=H100)
+    assert small_split.schedule(small_split.candidates()[0]).reread_bytes
+    assert [reads(name) for name in ("rms_cudnn_8192", "gn_poolformer_g1", "gn_sglang_video")] == [1, 1, 2]
+
+
+def test_sweeps_span_the_sizes():
+    spans = {}
+    for job in _cases.sweeps(re.compile("")):
+        spans.setdefault((job.case.op, job.workload.input.channels_last), []).append(job.case.position)
+    assert {key: (min(sizes), max(sizes)) for key, sizes in spans.items()} == {
+        ("layer_norm", False): (64, 262144),
+        ("group_norm", False): (8, 1024),
+        ("group_norm", True): (8, 1024),
+    }
+
+
+def test_every_op_gets_a_turn_before_any_gets_two_and_sweeps_come_last():
+    workloads = [_cases.Job.of(workload) for workload in SHIPPED.values()]
+    order = _cases.most_telling_first([*_cases.sweeps(re.compile("")), *workloads])
+    ops = {job.case.op for job in workloads}
+    assert {job.case.op for job in order[: len(ops)]} == ops
+    assert {job.case.name for job in order[: len(workloads)]} == SHIPPED.keys()
+
+
+def test_calls_that_differ_are_spelled_differently():
+    base = SHIPPED["gn_sd15_cpg10"]
+    inputs = [{}, {"channels_last": True}, {"offset": 1}, {"dtype": torch.bfloat16}, {"strides": (0, 4096, 64, 1)}]
+    variants = [dataclasses.replace(base, input=dataclasses.replace(base.input, **change)) for change in inputs]
+    assert len({_cases.spelled(workload) for workload in variants}) == len(inputs)

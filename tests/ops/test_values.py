@@ -1,0 +1,48 @@
+"""Every case of the table against float64, on the GPU if there is one."""
+
+import pytest
+import torch
+from cases import CASES, FIRST_OF_OP, SWEPT
+from support import DEVICE, assert_close, check, listed
+
+from tritonops._integration.operator import OPERATORS
+
+
+def test_every_op_has_a_case():
+    assert FIRST_OF_OP.keys() == OPERATORS.keys()
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_kernels(case):
+    subject = case.build()
+    # Duplicate indices are the one exception to determinism.
+    check(subject, tolerance=case.tolerance, twice="unpool" not in subject.op)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_cpu_path(case):
+    request = case.build().request()
+    wanted = [value.clone() for value in request.call.reference(torch.float64)]
+    for got, want, view in zip(listed(case.build().request().run_reference()), wanted, request.results, strict=True):
+        assert (got.dtype, got.shape, got.stride()) == (view.dtype, view.shape, view.strides)
+        assert_close(got, want, case.tolerance)
+
+
+@pytest.mark.parametrize("case", SWEPT, ids=str)
+def test_each_algorithm(case):
+    subject = case.build()
+    usual, *others = subject.copy().request().candidates()
+    for config in (usual, *{config.algorithm: config for config in reversed(others)}.values()):
+        check(subject, config, case.tolerance)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", SWEPT, ids=str)
+def test_every_candidate(case):
+    subject = case.build()
+    for config in subject.copy(DEVICE).request().candidates():
+        try:
+            check(subject, config, case.tolerance)
+        except Exception as error:
+            error.add_note(f"with {config}")
+            raise

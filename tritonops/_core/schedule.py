@@ -1,0 +1,120 @@
+"""What kernels hand to the planner: a problem, its configurations, and the launches that each one means."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from .geometry import View, cdiv, dense_strides
+from .target import Target
+
+_SCRATCH_ALIGNMENT = 128
+_REGISTER_FILE = 65536
+
+
+@dataclass(frozen=True)
+class Config:
+    """An algorithm and its integer knobs. Tuning caches store these, so names are kept."""
+
+    algorithm: str
+    knobs: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, algorithm: str, /, **knobs: int) -> Config:
+        return cls(algorithm, tuple(sorted(knobs.items())))
+
+    def __getitem__(self, knob: str) -> int:
+        return dict(self.knobs)[knob]
+
+    def but(self, **knobs: int) -> Config:
+        return Config.of(self.algorithm, **(dict(self.knobs) | knobs))
+
+    def __str__(self) -> str:
+        return f"{self.algorithm}({', '.join(f'{name}={value}' for name, value in self.knobs)})"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`kernel[grid](tensors, *args)`.
+
+    A kernel's first parameter is a named tuple of all its tensors, here as views or None. Nothing else changes from
+    call to call, so a cached launch only has to pick addresses.
+
+    In the other arguments, put nested tuples before their parent's constants. Triton 3.6 otherwise loses the nested
+    ones' own constants at the kernel's first loop.
+    """
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    tensors: Any
+    args: tuple[Any, ...]
+    options: dict[str, Any]  # for the compiler: num_warps and the like
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
+    @property
+    def programs(self) -> int:
+        return math.prod(self.grid)
+
+
+@dataclass
+class Schedule:
+    """The launches of one call, in order, and the scratch memory between them."""
+
+    target: Target
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[tuple[View, int]] = field(default_factory=list)  # with byte offsets into one allocation
+    scratch_bytes: int = 0
+    reread_bytes: int = 0  # of operands that a reduction has to read a second time
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        view = View(f"scratch{len(self.scratch)}", dtype, tuple(shape), dense_strides(shape))
+        self.scratch.append((view, self.scratch_bytes))
+        self.scratch_bytes += cdiv(view.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return view
+
+    def launch(
+        self, kernel: Any, grid: int | Sequence[int], tensors: Any, *args: Any, warps: int, stages: int = 1,
+        registers: int | None = None,
+        overlapped: bool = False,
+    ) -> None:  # fmt: skip
+        """`overlapped` lets the kernel start before the previous one ends: it must then call `await_previous`.
+
+        Told no number of `registers`, ptxas may save some by spilling, or by keeping fewer loads in flight.
+        """
+        x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+        # Configurations count warps of 32 threads, so that a tile means the same registers on every GPU.
+        options: dict[str, Any] = {"num_warps": max(1, warps * 32 // self.target.warp_size), "num_stages": stages}
+        if registers and self.target.backend == "cuda":
+            options["maxnreg"] = min(registers, _REGISTER_FILE // (32 * warps))
+        if overlapped and self.target.overlaps_launches:
+            options["launch_pdl"] = True
+        self.launches.append(Launch(kernel, (x, y, z), tensors, args, options))
+
+
+class Sizes(NamedTuple):
+    """What a tuned configuration is looked up by, beside the call's op, dtypes, layouts and fusions."""
+
+    fixed: tuple[int, ...]  # the model's own: matched exactly
+    free: tuple[int, ...]  # batch, sequence and image sizes: matched by bucket
+
+
+class Problem(Protocol):
+    """One call in a kernel skeleton's terms."""
+
+    def sizes(self) -> Sizes: ...
+
+    def heuristic(self, target: Target) -> Config:
+        """The untuned choice."""
+
+    def candidates(self, target: Target) -> Iterable[Config]:
+        """What the tuner may try beside the heuristic's choice. No other stored configuration is ever launched."""
+
+    def build(self, config: Config, schedule: Schedule) -> None:
+        """Append the launches for `config`."""

@@ -1,0 +1,66 @@
+"""The GPU that a plan is made for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from .._compat import chosen_driver
+
+# Read once, as Triton does: `triton.jit` decides at import whether a kernel is compiled or interpreted.
+INTERPRETING: bool = triton.knobs.runtime.interpret
+# Only hardware can show that overlapped launches are right, and they have run on none.
+_OVERLAP = os.environ.get("TRITONOPS_OVERLAP_LAUNCHES") == "1" and not INTERPRETING
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: str  # Triton's name: "cuda" or "hip"
+    arch: int | str
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+    warp_size: int = 32
+    overlaps_launches: bool = False  # programmatic dependent launch
+
+
+TARGETS = {
+    "a100": Target("NVIDIA A100-SXM4-80GB", "cuda", 80, 108, 166_912),
+    "h100": Target("NVIDIA H100 80GB HBM3", "cuda", 90, 132, 232_448, overlaps_launches=_OVERLAP),
+    "h200": Target("NVIDIA H200", "cuda", 90, 132, 232_448, overlaps_launches=_OVERLAP),
+    "b200": Target("NVIDIA B200", "cuda", 100, 148, 232_448),
+    "mi300x": Target("AMD Instinct MI300X", "hip", "gfx942", 304, 65_536, warp_size=64),
+}
+DEFAULT = TARGETS["h100"]
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    """The device itself if it is a GPU. Others plan for the current GPU, or for an H100 where there is none."""
+    if INTERPRETING or not torch.cuda.is_available() or (device.type == "cpu" and runs_kernels(device)):
+        return DEFAULT
+    gpu: Any = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
+    if torch.version.hip:
+        arch = gpu.gcnArchName.partition(":")[0]
+        return Target(gpu.name, "hip", arch, gpu.multi_processor_count, gpu.shared_memory_per_block, gpu.warp_size)
+    capability = 10 * gpu.major + gpu.minor
+    return Target(
+        gpu.name,
+        "cuda",
+        capability,
+        gpu.multi_processor_count,
+        gpu.shared_memory_per_block_optin,
+        overlaps_launches=_OVERLAP and capability >= 90,
+    )
+
+
+def runs_kernels(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return device.type == "cuda"
+    driver = chosen_driver()
+    return INTERPRETING or (driver is not None and driver.get_active_torch_device().type == "cpu")

@@ -1,0 +1,170 @@
+"""Turns an op's definition into its public function.
+
+A plain eager call goes straight to a cached runner. Tracing, tensor subclasses, modes and recorded gradients go
+through the dispatcher, which comes back to the same cache.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ParamSpec, cast
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from .._compat import any_autocast_enabled, dispatch_modes, has_dual_level, is_function_mode_enabled, is_jit_tracing
+from .._core import target
+from .._runtime.planning import Arguments, Call, Request, observers, plans
+from .definition import Autocast, Definition
+from .registration import CustomOp, Dispatched
+
+P = ParamSpec("P")
+Traced = Callable[..., Any]  # takes the arguments and, as `op`, the custom op
+
+OPERATORS: dict[str, Operator] = {}
+
+_cached = plans.entries.get
+_observers = observers.get
+
+
+def operator(
+    *,
+    autocast: Autocast | None = None,
+    results: int = 1,
+    traced: Traced | None = None,
+    settings: Callable[[], Hashable] | None = None,
+) -> Callable[[Callable[P, Call]], Callable[P, Any]]:
+    """Defines an op by a function that has its public signature, validates a call and returns its `Call`.
+
+    `out` and `out_dtype` are handled here, not in that function. `autocast` rewrites the arguments under CUDA autocast.
+    `traced` wraps the custom op where the call has effects that a functional op cannot. `settings` reads the global
+    state that the lowering depends on.
+    """
+
+    def define(body: Callable[P, Call]) -> Callable[P, Any]:
+        op = OPERATORS[body.__name__] = Operator(Definition(body, autocast), results, traced, settings)
+        return op.function
+
+    return define
+
+
+class Operator:
+    def __init__(
+        self, definition: Definition, results: int, traced: Traced | None, settings: Callable[[], Hashable] | None
+    ) -> None:
+        self.definition, self._traced, self._settings = definition, traced, settings
+        self.custom_op = CustomOp(definition, results, self._run)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or dispatch_modes() or is_function_mode_enabled() or is_jit_tracing():
+                return self._dispatch(args, kwargs)
+            if has_dual_level():
+                self._refuse_tangents((*args, *kwargs.values()))
+            mode = any_autocast_enabled() and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+            return self._run(args, kwargs, mode, is_grad_enabled())
+
+        # Dynamo counts recompiles by code object, so each op gets its own.
+        function.__code__ = function.__code__.replace(co_name=definition.name)
+        self.function = cast(Any, functools.update_wrapper(function, definition.body))
+        self.function.__module__ = "tritonops"
+        self.function.__signature__ = inspect.signature(definition.body).replace(return_annotation=Any)
+
+    def _run(self, args: Sequence[Any], kwargs: Arguments, mode: Hashable, recording: bool) -> Any:
+        """The hot path: every line costs about as much as a hundredth of the call.
+
+        `mode` is the autocast state, or `Dispatched` where the dispatcher has dealt with that and with gradients.
+        """
+        key: list[Any] = [self, mode, self._settings and self._settings(), *kwargs]
+        tensors, addresses = [], []
+        try:
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                kind = type(value)
+                if kind is Tensor or kind is Parameter:
+                    if (recording and value.requires_grad) or value.is_neg():
+                        runner = None
+                        break
+                    address = value.data_ptr()
+                    # An index is quicker to hash than a device. It is -1 for meta tensors too, which have no address.
+                    place = value.get_device() if address else value.device
+                    key += (value.shape, value.stride(), value.dtype, place, address & 15)
+                    tensors.append(value)
+                    addresses.append(address)
+                elif kind is list or kind is tuple:
+                    key.append(_frozen(value) if value and type(value[0]) is list else tuple(value))
+                else:
+                    key += (kind, value)  # 2 and 2.0 are equal keys, but not equally valid arguments
+            else:
+                runner = _cached(tuple(key))
+        except (RuntimeError, TypeError):  # no storage, or no hash: the slow path can name the cause
+            runner, key = None, []
+        if runner is None or _observers():
+            return self._run_slowly(args, kwargs, mode, tuple(key), tensors, addresses)
+        return runner(tensors, addresses)
+
+    def _run_slowly(
+        self, args: Sequence[Any], kwargs: Arguments, mode: Hashable, key: tuple[Any, ...], tensors: list[Tensor],
+        addresses: list[int],
+    ) -> Any:  # fmt: skip
+        definition = self.definition
+        if isinstance(mode, Dispatched):
+            kwargs = mode.decode(args)
+            given = {"out": None} | kwargs  # in the order of the fields, and so of `tensors`
+        else:
+            given = dict(zip(definition.positional, args, strict=False)) | kwargs
+        given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        if isinstance(mode, Dispatched):
+            request = Request(definition.name, kwargs, definition.validate(kwargs))
+            if request.call.updates:
+                raise RuntimeError(
+                    f"torch.ops.tritonops.{definition.name} is functional and cannot update "
+                    f"{' and '.join(request.call.updates)}: call tritonops.{definition.name}"
+                )
+        elif len(tensors) < len(given) or any(tensor.is_meta for tensor in tensors):
+            return self._dispatch(args, kwargs)
+        else:
+            request = definition.request(args, kwargs)
+        for observe in _observers():
+            observe(request)
+        if not target.runs_kernels(request.device):
+            if request.device.type != "cpu":
+                raise NotImplementedError(f"{definition.name}: there are no kernels for {request.device.type} tensors")
+            return request.run_reference()
+        if not key or len(tensors) < len(given) or any(request.tensors[name] is not given[name] for name in given):
+            return request.run()  # autocast made copies, which no cached runner would
+        runner = _cached(key)
+        if runner is None:
+            runner = request.runner(order=list(given))
+            plans.add(key, runner)
+        return runner(tensors, addresses)
+
+    def _dispatch(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        arguments = self.definition.bind(args, kwargs)
+        if type(arguments[self.definition.names[0]]).__name__ == "DTensor":
+            from . import sharding  # noqa: F401  # registers the rules; DTensor takes too long to import up front
+        self.definition.apply_autocast(arguments)
+        if not torch.compiler.is_dynamo_compiling() and not is_jit_tracing():
+            self.definition.validate(arguments)  # the schema's own type errors would name neither cause nor value
+        if arguments.get("out") is not None and is_grad_enabled():
+            for name, value in arguments.items():
+                if isinstance(value, Tensor) and value.requires_grad:
+                    raise RuntimeError(
+                        f"{self.definition.name}: out= cannot record a gradient, but {name} requires one. "
+                        "Call it under torch.no_grad() or torch.inference_mode()."
+                    )
+        op = functools.partial(self._traced, op=self.custom_op) if self._traced else self.custom_op
+        # torch.jit.trace hides itself from the op that it records, so observers are shut out here.
+        return contextvars.Context().run(op, arguments) if torch.jit.is_tracing() else op(arguments)
+
+    def _refuse_tangents(self, values: Sequence[Any]) -> None:
+        if any(isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values):
+            raise NotImplementedError(f"tritonops.{self.definition.name} has no forward-mode derivative")
+
+
+def _frozen(value: Any) -> Hashable:
+    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value

@@ -1,0 +1,140 @@
+"""Convolution as a matrix product whose left operand is read straight from the image.
+
+A row of that operand is an output pixel, and its depth is the channels and taps under that pixel's window. Both are
+plain strided axes, so all that a convolution adds to the product is the mask for its padding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._core.geometry import View
+from ..common.axes import Step, constants, dim_of, divide, number, offset, steps, stride_of, whole, within
+from ..common.space import Dim
+
+
+class Side(NamedTuple):
+    """The height or the width of a convolution."""
+
+    size: int
+    outputs: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+    @property
+    def reach(self) -> int:
+        """Of all the windows together, padding included."""
+        return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    @property
+    def is_padded(self) -> bool:
+        return self.before > 0 or self.reach > self.size
+
+
+@dataclass(frozen=True)
+class Convolution:
+    views: Mapping[str, View]  # "x" and "weight", then "y", "bias" and "post_add" in the result's shape; all 4-D
+    height: Side
+    width: Side
+    groups: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.views["y"].numel * self.views["weight"].shape[1] * self.height.taps * self.width.taps
+
+    @property
+    def reach(self) -> int:
+        """Bounds every coordinate, and every offset into the padding, that a kernel computes."""
+        x = self.views["x"]
+        sides = zip((self.height, self.width), x.strides[2:], strict=True)
+        return x.span + sum(max(side.reach, side.before) * max(stride, 1) for side, stride in sides)
+
+    def axes(self) -> tuple[list[Dim], list[Dim], list[Dim], list[Dim]]:
+        """The product's batch, rows, columns and depth, each from its innermost dim outwards."""
+        x, weight = self.views["x"], self.views["weight"]
+        outputs = {role: view for role, view in self.views.items() if role not in ("x", "weight")}
+        filters, channels = weight.shape[0] // self.groups, weight.shape[1]
+
+        def output(d: int, a: int, b: int) -> Dim:
+            dim = dim_of(outputs, d, fixed=d == 1)
+            return replace(dim, strides={**dim.strides, "a": a, "b": b})
+
+        def summed(d: int, a: int, down: int = 0, right: int = 0) -> Dim:
+            return Dim(weight.shape[d], {"a": a, "b": weight.strides[d], "down": down, "right": right}, True, True)
+
+        cols, batch = output(1, 0, weight.strides[0]).split(filters)
+        batch = replace(batch, strides={**batch.strides, "a": channels * x.strides[1]})
+        rows = [
+            output(3, self.width.stride * x.strides[3], 0),
+            output(2, self.height.stride * x.strides[2], 0),
+            output(0, x.strides[0], 0),
+        ]
+        taps = [
+            summed(3, self.width.dilation * x.strides[3], right=self.width.dilation),
+            summed(2, self.height.dilation * x.strides[2], down=self.height.dilation),
+        ]
+        # With the channels innermost a step along the depth stays within one tap, and needs one mask a pixel.
+        inside = x.strides[1] == 1 or (channels % 32 == 0 and self.is_padded)
+        depth = [summed(1, x.strides[1]), *taps] if inside else [*taps, summed(1, x.strides[1])]
+        return [batch], rows, [cols], depth
+
+    @property
+    def is_padded(self) -> bool:
+        return self.height.is_padded or self.width.is_padded
+
+    def window(self, unit: int) -> Window:
+        """`unit` is the input's vector."""
+        x, depth = self.views["x"], self.axes()[3]
+
+        def edge(side: Side, stride: int, role: str) -> Edge:
+            return Edge(
+                size=number(side.size),
+                outputs=number(side.outputs),
+                x_stride=stride_of(stride, unit),
+                taps=steps(depth, role),
+                **constants(STRIDE=side.stride, BEFORE=side.before),
+            )
+
+        height, width = edge(self.height, x.strides[2], "down"), edge(self.width, x.strides[3], "right")
+        return Window(height, width, number(x.strides[0], unit=unit))
+
+
+class Edge(NamedTuple):
+    """A `Side`, for the kernel."""
+
+    size: Any
+    outputs: Any
+    x_stride: Any
+    taps: tuple[Step, ...]  # from a place along the depth to its distance from the window's corner
+    STRIDE: Any
+    BEFORE: Any
+
+
+class Window(NamedTuple):
+    height: Any
+    width: Any
+    x_stride: Any  # between images
+
+
+@triton.jit
+def corner(pixel: tl.tensor, window: Window) -> tl.tuple:
+    """The offset, row and column of each output pixel's first tap, which may lie in the padding."""
+    rest, column = divide(pixel, whole(window.width.outputs, pixel.dtype))
+    image, row = divide(rest, whole(window.height.outputs, pixel.dtype))
+    top = row * window.height.STRIDE - window.height.BEFORE
+    left = column * window.width.STRIDE - window.width.BEFORE
+    start = image * whole(window.x_stride, pixel.dtype) + top * whole(window.height.x_stride, pixel.dtype)
+    return start + left * whole(window.width.x_stride, pixel.dtype), top, left
+
+
+@triton.jit
+def in_image(top: tl.tensor, left: tl.tensor, depth: tl.tensor, window: Window) -> tl.tensor:
+    row, column = top + offset(depth, window.height.taps), left + offset(depth, window.width.taps)
+    return within(row, whole(window.height.size, top.dtype)) & within(column, whole(window.width.size, top.dtype))

@@ -1,0 +1,1 @@
+"""Kernels that reduce to statistics and apply them."""

@@ -1,0 +1,113 @@
+"""What one thread loads along one axis, and the order in which it combines that. Kernels are compiled for these."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..._core.windows import Windows
+
+
+@dataclass(frozen=True)
+class Load:
+    position: int  # from the thread's origin
+    width: int
+    guarded: bool  # may lie outside the input
+
+
+@dataclass(frozen=True)
+class Loan:
+    """A cell that another lane of the warp has loaded."""
+
+    position: int
+    lane: int  # from this one
+    cell: int
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Cells are numbered as they come: the elements of `loads`, then `loans`, then the outcome of each of `steps`."""
+
+    patch: int  # outputs per thread
+    loads: tuple[Load, ...] = ()
+    loans: tuple[Loan, ...] = ()
+    steps: tuple[tuple[int, int], ...] = ()  # each combines two cells
+    outputs: tuple[int, ...] = ()  # none where the loaded vector is the output as it stands
+    rolled: bool = False  # a loop in place of all the above, over every `pitch`-th cell
+    pitch: int = 1
+    dilation: int = 1
+    adaptive: bool = False
+    counted: bool = False  # whether an average's divisor varies along this axis
+
+
+def vector(width: int) -> Taps:
+    """Of an innermost axis that is not pooled."""
+    return Taps(width, (Load(0, width, False),))
+
+
+def rolled(w: Windows, patch: int) -> Taps:
+    return Taps(patch, rolled=True, pitch=w.dilation if patch == 1 else math.gcd(w.stride, w.dilation))
+
+
+def sliding(w: Windows, patch: int, blocks: int, width: int = 1, shared: bool = False) -> Taps:
+    """`patch` neighbouring windows. If `shared`, taps beyond the thread's own run come from the lanes that own them."""
+    return _sliding(w.kernel, w.stride, w.dilation, w.before, patch, width, shared, blocks * patch * w.stride <= w.size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sliding(
+    kernel: int, stride: int, dilation: int, before: int, patch: int, width: int, shared: bool, runs_fit: bool
+) -> Taps:
+    run = patch * stride
+    windows = [[p * stride + tap * dilation for tap in range(kernel)] for p in range(patch)]
+    wanted = sorted({position - before for window in windows for position in window})
+    lent = [position for position in wanted if shared and not 0 <= position < run]
+    loads = _covering(sorted({position % run for position in wanted}) if shared else wanted, width)
+    loads = [replace(load, guarded=not (runs_fit and 0 <= load.position < run)) for load in loads]
+    loaded = [load.position + i for load in loads for i in range(load.width)]
+    loans = [Loan(position, position // run, loaded.index(position % run)) for position in lent]
+    cells = {position + before: cell for cell, position in enumerate(loaded + lent)}
+    return Taps(patch, tuple(loads), tuple(loans), *_steps(windows, cells, max(1, kernel - 1) * dilation))
+
+
+def spaced(count: int, pitch: int, width: int, only_last: bool) -> Taps:
+    """One output from `count` loads, `pitch` apart. With `only_last`, no other can leave the window."""
+    loads = tuple(Load(i * pitch, width, i == count - 1 or not only_last) for i in range(count))
+    cells = list(range(count * width))
+    return Taps(1, loads, (), *_steps([cells], dict(enumerate(cells)), len(cells)))
+
+
+def _covering(positions: Sequence[int], width: int) -> list[Load]:
+    """For each vector that holds any of `positions`, the narrowest aligned load that covers those."""
+    vectors: dict[int, list[int]] = {}
+    for position in positions:
+        vectors.setdefault(position // width, []).append(position)
+    sizes = [(inside[0], 1 << (inside[0] ^ inside[-1]).bit_length()) for inside in vectors.values()]
+    return [Load(first - first % size, size, True) for first, size in sizes]
+
+
+def _steps(
+    windows: Sequence[Sequence[int]], cells: dict[int, int], period: int
+) -> tuple[tuple[tuple[int, int], ...], tuple[int, ...]]:
+    """Steps and outputs, by van Herk's method: about three steps a window, however long.
+
+    A window is cut where it crosses a multiple of `period`. Both parts grow outwards from the cut, so that all the
+    windows which cross it share them.
+    """
+    steps: dict[tuple[int, int], int] = {}
+
+    def step(first: int, second: int) -> int:
+        return steps.setdefault((first, second), len(cells) + len(steps))
+
+    outputs = []
+    for window in windows:
+        cut = (window[0] // period + 1) * period
+        head, tail = [cells[at] for at in window if at < cut], [cells[at] for at in window if at >= cut]
+        if len(windows) == 1:  # nothing to share, so each tap is used as it arrives
+            head, tail = [], head + tail
+        parts = [functools.reduce(lambda rest, cell: step(cell, rest), reversed(head))] if head else []
+        parts += [functools.reduce(step, tail)] if tail else []
+        outputs.append(functools.reduce(step, parts))
+    return tuple(steps), tuple(outputs)

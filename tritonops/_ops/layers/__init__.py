@@ -1,0 +1,1 @@
+"""The layers around norms and pools."""

@@ -1,0 +1,205 @@
+"""Matrix products and convolution, with the bias, a residual and an activation in their epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._core.activation import Activation, parse_activation
+from ..._core.geometry import View
+from ..._core.schedule import Problem, Sizes
+from ..._integration.definition import autocast_to_half
+from ..._integration.operator import operator
+from ..._integration.schema import Ints
+from ..._kernels.common.axes import dim_of
+from ..._kernels.common.space import Dim, extent
+from ..._kernels.gemm.conv import Convolution, Side
+from ..._kernels.gemm.depthwise import MOST_TAPS, Depthwise
+from ..._kernels.gemm.product import Product
+from ..._reference import layers as reference
+from ..._reference.fused import activate, affine
+from ..._runtime.planning import Call, Views
+from ..checks import contiguous, formatted_like, require_broadcast, require_floats, require_shape
+from ..padding import Padding, per_dimension, resolve_padding
+
+_OUTPUTS = {"y": "result", "bias": "bias", "post_add": "post_add"}
+
+
+def _matmul_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _conv_tf32() -> bool:
+    """torch allows TF32 in convolutions unasked. Here float32 stays exact until matrix products may use it too."""
+    return _matmul_tf32() and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def _with_dim(view: View, dim: int) -> View:
+    """With a dim of one inserted before `dim`."""
+    shape, strides = view.shape, view.strides
+    return replace(view, shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], 0, *strides[dim:]))
+
+
+def _product(a: View, b: View, outputs: dict[str, View], activation: Activation, fixed: bool) -> Product:
+    """Of `[..., rows, depth]` and `[..., depth, cols]`. `fixed` says that `b` is a model's weight."""
+    *leading, rows, cols = shape = outputs["y"].shape
+    a, b = a.expand((*leading, rows, a.shape[-1])), b.expand((*leading, b.shape[-2], cols))
+    depth = Dim(a.shape[-1], {"a": a.strides[-1], "b": b.strides[-2]}, fixed, reduced=True)
+    views = outputs | {
+        "a": replace(a, shape=shape, strides=(*a.strides[:-1], 0)),
+        "b": replace(b, shape=shape, strides=(*b.strides[:-2], 0, b.strides[-1])),
+    }
+    col, row, *outer = (dim_of(views, d, fixed and d == len(shape) - 1) for d in reversed(range(len(shape))))
+    # Matrices that share their right operand are one taller matrix.
+    batch, stacked = [d for d in outer if d.strides["b"]], [row, *(d for d in outer if not d.strides["b"])]
+    free, widths = (extent(batch), extent(stacked)), (cols, depth.size)
+    sizes = Sizes(widths, free) if fixed else Sizes((), free + widths)
+    return Product(outputs | {"a": a, "b": b}, batch, stacked, [col], [depth], activation, _matmul_tf32(), sizes)
+
+
+@operator(autocast=autocast_to_half, settings=_matmul_tf32)
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Call:
+    """`torch.matmul`, with its ranks and broadcasting. float32 is exact unless torch's settings allow TF32."""
+    require_floats(input=input, other=other)
+
+    def refusal(fault: str) -> RuntimeError:
+        return RuntimeError(f"{fault}: input has shape {tuple(input.shape)} and other {tuple(other.shape)}")
+
+    if input.dim() == 0 or other.dim() == 0:
+        raise refusal("both operands need at least one dimension")
+    if input.dtype != other.dtype:
+        raise RuntimeError(f"other must have input's dtype {input.dtype}, got {other.dtype}")
+    if input.shape[-1] != other.shape[-min(2, other.dim())]:
+        raise refusal("the inner sizes differ")
+    for m, n in zip(reversed(input.shape[:-2]), reversed(other.shape[:-2]), strict=False):
+        if m != n and m != 1 and n != 1:
+            raise refusal("the batch dims do not broadcast")
+    batch = torch.broadcast_shapes(input.shape[:-2], other.shape[:-2])
+    shape = (*batch, *input.shape[-2:-1], *other.shape[-1:][: other.dim() - 1])
+
+    def lower(views: Views) -> Problem:
+        a, b, y = views["input"], views["other"], views["result"]
+        if len(a.shape) == 1:
+            a, y = _with_dim(a, 0), _with_dim(y, len(batch))
+        if len(b.shape) == 1:
+            b, y = _with_dim(b, 1), _with_dim(y, len(batch) + 1)
+        return _product(a, b, {"y": y}, None, fixed=False)
+
+    return Call([contiguous(shape, input.dtype)], lower, lambda dtype: [input.to(dtype) @ other.to(dtype)])
+
+
+@operator(autocast=autocast_to_half, settings=_matmul_tf32)
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+    out: Tensor | None = None,
+) -> Call:
+    """`activation(input @ weight.T + bias + post_add)`, rounded once."""
+    require_floats(input=input, weight=weight)
+    if input.dim() == 0:
+        raise RuntimeError("input must have at least one dimension, got a scalar")
+    if weight.dim() not in (1, 2) or weight.shape[-1] != input.shape[-1]:
+        raise RuntimeError(f"weight must have shape (out_features, {input.shape[-1]}), got {tuple(weight.shape)}")
+    shape = (*input.shape[:-1], *weight.shape[:-1])
+    require_broadcast(weight.shape[:-1], bias=bias)
+    require_broadcast(shape, post_add=post_add)
+    parse_activation(activation)
+
+    def lower(views: Views) -> Problem:
+        a, b = views["input"], views["weight"]
+        outputs = {role: views[name].expand(views["result"].shape) for role, name in _OUTPUTS.items() if name in views}
+        if len(b.shape) == 1:
+            b, outputs = _with_dim(b, 0), {role: _with_dim(view, len(shape)) for role, view in outputs.items()}
+        if len(a.shape) == 1:
+            a, outputs = _with_dim(a, 0), {role: _with_dim(view, 0) for role, view in outputs.items()}
+        return _product(a, b.permute((1, 0)), outputs, activation, fixed=True)
+
+    def compute(dtype: torch.dtype) -> list[Tensor]:
+        return [activate(affine(reference.linear(input.to(dtype), weight, bias), None, post_add), activation)]
+
+    return Call([contiguous(shape, input.dtype)], lower, compute)
+
+
+@operator(autocast=autocast_to_half, settings=_conv_tf32)
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+    out: Tensor | None = None,
+) -> Call:
+    """`activation(torch.nn.functional.conv2d(...) + post_add)`, rounded once: dense, grouped or depthwise.
+
+    `padding` also takes "same" with any stride, "same_lower", and one `(before, after)` pair for each dim.
+    """
+    require_floats(input=input, weight=weight)
+    _check_filters(input, weight, groups)
+    require_shape(weight.shape[:1], bias=bias)
+    strides, dilations = per_dimension("stride", stride, 2), per_dimension("dilation", dilation, 2)
+    pads = resolve_padding(padding, input.shape[-2:], weight.shape[2:], strides, dilations)
+    sides = []
+    for size, taps, s, d, (before, after) in zip(
+        input.shape[-2:], weight.shape[2:], strides, dilations, pads, strict=True
+    ):
+        slack = size + before + after - d * (taps - 1) - 1
+        if slack < 0:
+            raise RuntimeError(
+                f"weight of shape {tuple(weight.shape)} with dilation {dilation} is larger than "
+                f"input of shape {tuple(input.shape)} with padding {padding!r}"
+            )
+        sides.append(Side(size, slack // s + 1, taps, s, d, before))
+    height, width = sides
+    shape = (*input.shape[:-3], weight.shape[0], height.outputs, width.outputs)
+    require_broadcast(shape, post_add=post_add)
+    parse_activation(activation)
+
+    def lower(views: Views) -> Problem:
+        x, y, filters = views["input"], views["result"], views["weight"]
+        operands = {"x": x, "y": y} if len(shape) == 4 else {"x": _with_dim(x, 0), "y": _with_dim(y, 0)}
+        operands = {role: view.expand(view.shape) for role, view in (operands | {"weight": filters}).items()}
+        full = operands["y"].shape
+        if "bias" in views:
+            operands["bias"] = views["bias"].spread([1], full)
+        if "post_add" in views:
+            operands["post_add"] = views["post_add"].expand(full)
+        convolution = Convolution(operands, height, width, int(groups))
+        sizes = Sizes((*filters.shape, int(groups), *strides, *dilations), (full[0], *full[2:]))
+        if filters.shape[1] == 1 and full[1] // groups < 16 and width.taps <= MOST_TAPS:
+            return Depthwise(convolution, activation, sizes)
+        return Product.of_convolution(convolution, activation, _conv_tf32(), sizes)
+
+    def compute(dtype: torch.dtype) -> list[Tensor]:
+        y = reference.conv2d(input.to(dtype), weight, bias, strides, pads, dilations, groups)
+        return [activate(affine(y, None, post_add), activation)]
+
+    return Call([formatted_like(input, shape)], lower, compute)
+
+
+def _check_filters(input: Tensor, weight: Tensor, groups: int) -> None:
+    if input.dim() not in (3, 4):
+        raise RuntimeError(f"input must have shape ([batch,] channels, height, width), got {tuple(input.shape)}")
+    if weight.dim() != 4 or any(n == 0 for n in weight.shape[2:]):
+        raise RuntimeError(
+            f"weight must have shape (filters, channels / groups, height, width) and a tap, got {tuple(weight.shape)}"
+        )
+    if groups < 1:
+        raise RuntimeError(f"groups must be at least 1, got {groups}")
+    if weight.shape[0] < groups or weight.shape[0] % groups:
+        raise RuntimeError(f"groups must divide the {weight.shape[0]} filters of weight, got {groups}")
+    if input.shape[-3] != weight.shape[1] * groups:
+        raise RuntimeError(
+            f"weight of shape {tuple(weight.shape)} with groups={groups} needs {weight.shape[1] * groups} channels, "
+            f"but input has shape {tuple(input.shape)}"
+        )

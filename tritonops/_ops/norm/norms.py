@@ -1,0 +1,253 @@
+"""The norms that keep no running statistics."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._compat import autocast_covers
+from ..._core.activation import Activation
+from ..._core.schedule import Problem
+from ..._integration.definition import autocast_to_float32
+from ..._integration.operator import operator
+from ..._integration.schema import Ints, Shape
+from ..._kernels.common.epilogue import accumulator
+from ..._kernels.norm.formula import Formula
+from ..._reference import norms as reference
+from ..._runtime.planning import Call, Views
+from ..checks import (
+    contiguous,
+    dimensions,
+    formatted_like,
+    integers,
+    require_broadcast,
+    require_floats,
+    require_rank,
+    require_shape,
+)
+from .fusions import Fusions, along, elementwise, reduction
+
+
+def _trailing_dims(input: Tensor, normalized_shape: Shape, too_short: type[Exception]) -> range:
+    shape = integers("normalized_shape", normalized_shape)
+    if not shape:
+        raise RuntimeError(f"normalized_shape must name at least one size, got {normalized_shape!r}")
+    if tuple(input.shape[-len(shape) :]) != shape:
+        error = too_short if input.dim() < len(shape) else RuntimeError
+        raise error(f"normalized_shape {shape} must be how input's shape ends, but that is {tuple(input.shape)}")
+    return range(input.dim() - len(shape), input.dim())
+
+
+@operator(autocast=autocast_to_float32)
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    pre_add: Tensor | None = None,
+    return_sum: bool = False,
+    post_mul: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+) -> Call:
+    """`torch.nn.functional.layer_norm`, with fusions. The result is contiguous."""
+    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    dims = _trailing_dims(input, normalized_shape, RuntimeError)
+    require_shape(normalized_shape, weight=weight, bias=bias)
+
+    def lower(views: Views) -> Problem:
+        operands = fused.operands(views) | along(views, dims, weight="weight", bias="bias")
+        return reduction(operands, fused.formula(Formula(eps=eps)), dims, fixed=dims)
+
+    result = contiguous(input.shape, input.dtype)
+    return fused.call(result, lower, lambda s: reference.layer_norm(s, normalized_shape, weight, bias, eps))
+
+
+@operator(autocast=autocast_to_float32 if autocast_covers("aten::rms_norm") else None)
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    pre_add: Tensor | None = None,
+    return_sum: bool = False,
+    post_mul: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+) -> Call:
+    """`torch.nn.functional.rms_norm`, scaled by `weight + weight_offset`, with fusions. The result is contiguous."""
+    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    dims = _trailing_dims(input, normalized_shape, ValueError)
+    require_shape(normalized_shape, weight=weight)
+    if weight_offset and weight is None:
+        raise ValueError(f"weight_offset={weight_offset} needs a weight, got None")
+    epsilon = torch.finfo(accumulator(fused.dtype)).eps if eps is None else eps
+
+    def lower(views: Views) -> Problem:
+        formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None)
+        operands = fused.operands(views) | along(views, dims, weight="weight")
+        return reduction(operands, fused.formula(formula), dims, fixed=dims)
+
+    result = contiguous(input.shape, input.dtype)
+    return fused.call(result, lower, lambda s: reference.rms_norm(s, normalized_shape, weight, epsilon, weight_offset))
+
+
+@operator(autocast=autocast_to_float32)
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    pre_add: Tensor | None = None,
+    return_sum: bool = False,
+    post_mul: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+) -> Call:
+    """`torch.nn.functional.group_norm`, with fusions. Channels-last input gives a channels-last result."""
+    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    require_rank(input, 2)
+    samples, channels, *positions = input.shape
+    if num_groups <= 0:
+        raise (ZeroDivisionError if num_groups == 0 else RuntimeError)(f"num_groups must be positive, got {num_groups}")
+    if samples * channels // num_groups * math.prod(positions) == 1 and channels % num_groups == 0:
+        raise ValueError(f"input must have more than 1 value per group, got shape {tuple(input.shape)}")
+    if channels % num_groups != 0:
+        raise RuntimeError(f"num_groups must divide input's {channels} channels, got {num_groups}")
+    if channels * math.prod(positions) == 0:
+        raise RuntimeError(f"only input's batch may be empty, got shape {tuple(input.shape)}")
+    require_shape((channels,), weight=weight, bias=bias)
+
+    def lower(views: Views) -> Problem:
+        operands = fused.operands(views) | along(views, [1], weight="weight", bias="bias")
+        grouped = {role: view.unflatten(1, int(num_groups)) for role, view in operands.items()}
+        return reduction(grouped, fused.formula(Formula(eps=eps)), range(2, input.dim() + 1), fixed=(1, 2))
+
+    return fused.call(formatted_like(input), lower, lambda s: reference.group_norm(s, num_groups, weight, bias, eps))
+
+
+@operator(autocast=autocast_to_float32)
+def channel_layer_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    pre_add: Tensor | None = None,
+    return_sum: bool = False,
+    post_mul: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+) -> Call:
+    """Layer norm over dim 1 at each position ("LayerNorm2d"), with fusions, in the input's own layout."""
+    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    require_rank(input, 2)
+    require_shape(input.shape[1:2], weight=weight, bias=bias)
+
+    def lower(views: Views) -> Problem:
+        operands = fused.operands(views) | along(views, [1], weight="weight", bias="bias")
+        return reduction(operands, fused.formula(Formula(eps=eps)), [1], fixed=[1])
+
+    return fused.call(formatted_like(input), lower, lambda s: reference.channel_layer_norm(s, weight, bias, eps))
+
+
+def model_dims(input: Tensor) -> list[int]:
+    """Where the op does not say, dim 1 of an image or video is taken for its channels."""
+    return [1] if input.dim() > 3 else []
+
+
+@operator(autocast=autocast_to_float32)
+def mean_variance_norm(
+    input: Tensor,
+    dims: Ints,
+    eps: float = 1e-9,
+    *,
+    normalize_variance: bool = True,
+    eps_inside_sqrt: bool = True,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    pre_add: Tensor | None = None,
+    return_sum: bool = False,
+    post_mul: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+) -> Call:
+    """Subtracts the mean over `dims`, then divides by `sqrt(var + eps)`, by `sqrt(var) + eps`, or not at all."""
+    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    reduced = dimensions("dims", dims, input.dim())
+
+    def lower(views: Views) -> Problem:
+        scale = "none" if not normalize_variance else "rsqrt" if eps_inside_sqrt else "sqrt_plus"
+        formula = fused.formula(Formula(scale=scale, eps=eps))
+        return reduction(fused.operands(views), formula, reduced, model_dims(input))
+
+    def norm(s: Tensor) -> Tensor:
+        return reference.mean_variance_norm(s, reduced, eps, normalize_variance, eps_inside_sqrt)
+
+    return fused.call(formatted_like(input), lower, norm)
+
+
+@operator(results=2)
+def moments(input: Tensor, dims: Ints, keepdim: bool = False) -> Call:
+    """The mean and the biased variance over `dims`, in float32 (float64 for float64 input)."""
+    require_floats(input=input)
+    reduced = dimensions("dims", dims, input.dim())
+    kept = [d for d in range(input.dim()) if d not in reduced]
+    shape = [1 if d in reduced else n for d, n in enumerate(input.shape) if keepdim or d in kept]
+
+    def lower(views: Views) -> Problem:
+        statistics = {"centre": views["result"], "spread": views["result1"]}
+        if not keepdim:
+            statistics = along(views, kept, centre="result", spread="result1")
+        return reduction({"x": views["input"]} | statistics, Formula(), reduced, model_dims(input))
+
+    return Call(
+        [contiguous(shape, accumulator(input.dtype))] * 2,
+        lower,
+        lambda dtype: [moment.reshape(shape) for moment in reference.moments(input.to(dtype), reduced)],
+    )
+
+
+@operator()
+def standardize(
+    input: Tensor,
+    mean: Tensor | None = None,
+    var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    pre_add: Tensor | None = None,
+    return_sum: bool = False,
+    post_mul: Tensor | None = None,
+    post_add: Tensor | None = None,
+    activation: Activation = None,
+) -> Call:
+    """`(input - mean) * rsqrt(var + eps) * weight + bias`, with fusions. Each operand is optional and broadcast."""
+    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    require_broadcast(input.shape, mean=mean, var=var, weight=weight, bias=bias)
+
+    def lower(views: Views) -> Problem:
+        names = {"centre": "mean", "spread": "var", "weight": "weight", "bias": "bias"}
+        operands = fused.operands(views) | {role: views[name] for role, name in names.items() if name in views}
+        return elementwise(operands, fused.formula(Formula(eps=eps)), model_dims(input))
+
+    return fused.call(formatted_like(input), lower, lambda s: reference.standardize(s, mean, var, weight, bias, eps))

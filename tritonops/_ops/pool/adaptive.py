@@ -1,0 +1,104 @@
+"""Adaptive pooling: the windows follow from the size of the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..._core.activation import Activation
+from ..._core.windows import Windows
+from ..._integration.operator import operator
+from ..._integration.schema import INTEGER, SPELLINGS, Spelling
+from ..._kernels.pool.fold import Reducer
+from ..._runtime.planning import Call
+from ..checks import integers
+from .pooled import pooled, spatial_sizes
+
+OutputSize = int | Sequence[int | None]
+
+_KEPT = -1  # how a schema says None
+
+
+def _require_sizes(output_size: Any) -> list[Any]:
+    counts = list(output_size) if isinstance(output_size, (tuple, list)) else [output_size]
+    if any(isinstance(n, INTEGER) and n < 0 for n in counts):
+        raise RuntimeError(f"output_size must be at least 0, got {output_size!r}")
+    return counts
+
+
+SPELLINGS["OutputSize"] = Spelling(
+    "an int, or a sequence of ints and Nones",
+    (*INTEGER, tuple, list),
+    ("SymInt[] {}",),
+    lambda output_size: ([_KEPT if n is None else n for n in _require_sizes(output_size)],),
+    lambda counts: [None if isinstance(n, int) and n == _KEPT else n for n in counts],
+)
+
+
+def _adaptive(
+    rank: int, input: Tensor, output_size: OutputSize, reducer: Reducer, return_indices: bool = False
+) -> Call:
+    wanted = _require_sizes(output_size)
+    if isinstance(output_size, Sequence) and input.dim() <= len(wanted) and rank > 1:
+        raise ValueError(f"input has too few dimensions for output_size={output_size!r}: shape {tuple(input.shape)}")
+    if len(wanted) not in (1, rank):
+        raise RuntimeError(f"output_size must hold one size for each of {rank} dims, got {output_size!r}")
+    wanted *= rank // len(wanted)
+    # As in torch, an average may have no channels, and a global one no cells either.
+    is_global = not input.numel() and all(n == 1 for n in wanted)
+    sizes = spatial_sizes(input, rank, empty_from=0 if reducer.maximum else rank + 1 if is_global else 1)
+    counts = integers("output_size", [size if n is None else n for n, size in zip(wanted, sizes, strict=True)])
+    return pooled(input, counts, lambda: list(map(Windows.bins, sizes, counts)), reducer, bool(return_indices))
+
+
+@operator()
+def adaptive_max_pool1d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
+    out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.adaptive_max_pool1d`, with a fused activation."""
+    return _adaptive(1, input, output_size, Reducer(maximum=True, activation=activation), return_indices)
+
+
+@operator()
+def adaptive_max_pool2d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
+    out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.adaptive_max_pool2d`, with a fused activation."""
+    return _adaptive(2, input, output_size, Reducer(maximum=True, activation=activation), return_indices)
+
+
+@operator()
+def adaptive_max_pool3d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
+    out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.adaptive_max_pool3d`, with a fused activation."""
+    return _adaptive(3, input, output_size, Reducer(maximum=True, activation=activation), return_indices)
+
+
+@operator()
+def adaptive_avg_pool1d(
+    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None
+) -> Call:
+    """`torch.nn.functional.adaptive_avg_pool1d`, with a fused activation."""
+    return _adaptive(1, input, output_size, Reducer(maximum=False, counted="input", activation=activation))
+
+
+@operator()
+def adaptive_avg_pool2d(
+    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None
+) -> Call:
+    """`torch.nn.functional.adaptive_avg_pool2d`, with a fused activation."""
+    return _adaptive(2, input, output_size, Reducer(maximum=False, counted="input", activation=activation))
+
+
+@operator()
+def adaptive_avg_pool3d(
+    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None
+) -> Call:
+    """`torch.nn.functional.adaptive_avg_pool3d`, with a fused activation."""
+    return _adaptive(3, input, output_size, Reducer(maximum=False, counted="input", activation=activation))

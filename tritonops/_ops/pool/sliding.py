@@ -1,0 +1,177 @@
+"""Max, average and Lp pooling over sliding windows. The ranks differ only in their signatures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..._core.activation import Activation
+from ..._core.windows import Windows
+from ..._integration.definition import autocast_to_float32
+from ..._integration.operator import operator
+from ..._integration.schema import Ints
+from ..._kernels.pool.fold import Reducer
+from ..._runtime.planning import Arguments, Call
+from ..padding import Padding, is_symmetric, per_dimension, resolve_padding
+from .pooled import pooled, spatial_sizes
+
+
+def kernel_and_stride(kernel_size: Ints, stride: Ints | None, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    kernel = per_dimension("kernel_size", kernel_size, rank)
+    unset = stride is None or (isinstance(stride, Sequence) and not stride)
+    return kernel, kernel if unset else per_dimension("stride", stride, rank)  # type: ignore[arg-type]
+
+
+def _sliding(
+    input: Tensor, rank: int, kernel_size: Ints, stride: Ints | None, padding: Padding, dilation: Ints, ceil_mode: bool
+) -> list[Windows]:
+    kernel, strides = kernel_and_stride(kernel_size, stride, rank)
+    sizes, dilations = spatial_sizes(input, rank), per_dimension("dilation", dilation, rank)
+    sides = resolve_padding(padding, sizes, kernel, strides, dilations)
+    if is_symmetric(padding) and any(before > k // 2 for (before, _), k in zip(sides, kernel, strict=True)):
+        raise RuntimeError(
+            f"padding must be at most half of kernel_size, got {padding!r} and {kernel_size!r}; "
+            "(before, after) pairs have no such limit"
+        )
+    geometry = zip(sizes, kernel, strides, dilations, sides, strict=True)
+    windows = [Windows.sliding(*each, ceil_mode=bool(ceil_mode)) for each in geometry]
+    if any(w.count < 1 for w in windows):
+        raise RuntimeError(
+            f"input of spatial size {sizes} is too small for kernel_size={kernel_size!r} with padding={padding!r} "
+            f"and dilation={dilation!r}"
+        )
+    return windows
+
+
+def _max_pool(
+    rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, dilation: Ints,
+    ceil_mode: bool, return_indices: bool, activation: Activation,
+) -> Call:  # fmt: skip
+    windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    reducer = Reducer(maximum=True, activation=activation)
+    return pooled(input, [w.count for w in windows], lambda: windows, reducer, bool(return_indices))
+
+
+def _avg_pool(
+    rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, ceil_mode: bool,
+    count_include_pad: bool, divisor_override: int | None, dilation: Ints, activation: Activation,
+) -> Call:  # fmt: skip
+    windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    if rank == 3 and is_symmetric(padding) and any(w.size < w.kernel for w in windows):  # torch's rule, in 3-D alone
+        raise RuntimeError(
+            f"kernel_size={kernel_size!r} is larger than input of shape {tuple(input.shape)}; "
+            "padding in (before, after) pairs has no such limit"
+        )
+    if divisor_override is None:
+        reducer = Reducer(maximum=False, counted="padded" if count_include_pad else "input", activation=activation)
+    elif divisor_override == 0:
+        raise RuntimeError("divisor_override must not be 0")
+    else:
+        reducer = Reducer(maximum=False, factor=1 / divisor_override, activation=activation)
+    return pooled(input, [w.count for w in windows], lambda: windows, reducer)
+
+
+def _lp_pool(
+    rank: int, input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None, ceil_mode: bool
+) -> Call:
+    norm = float(norm_type)
+    if norm == 0 or math.isnan(norm):
+        raise ValueError(f"norm_type must be a number other than 0, got {norm_type!r}")
+    windows = _sliding(input, rank, kernel_size, stride, 0, 1, ceil_mode)
+    if math.isinf(norm):
+        reducer = Reducer(maximum=True, norm=norm)
+    else:  # a window that ceil_mode cuts short is scaled up to a whole one
+        reducer = Reducer(maximum=False, counted="input", factor=math.prod(w.kernel for w in windows), norm=norm)
+    return pooled(input, [w.count for w in windows], lambda: windows, reducer)
+
+
+def _autocast_lp(arguments: Arguments) -> None:
+    """In torch it is the power that autocast widens, and the infinite norms take none."""
+    if arguments["norm_type"] not in (math.inf, -math.inf):
+        autocast_to_float32(arguments)
+
+
+@operator()
+def max_pool1d(
+    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
+    ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.max_pool1d`, with named or per-side padding and a fused activation."""
+    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, activation)
+
+
+@operator()
+def max_pool2d(
+    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
+    ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.max_pool2d`, with named or per-side padding and a fused activation."""
+    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, activation)
+
+
+@operator()
+def max_pool3d(
+    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
+    ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.max_pool3d`, with named or per-side padding and a fused activation."""
+    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, activation)
+
+
+@operator()
+def avg_pool1d(
+    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, *, dilation: Ints = 1, activation: Activation = None, out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.avg_pool1d`, with named or per-side padding, dilation and a fused activation."""
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, activation)
+
+
+@operator()
+def avg_pool2d(
+    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
+    activation: Activation = None, out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.avg_pool2d`, with named or per-side padding, dilation and a fused activation."""
+    return _avg_pool(
+        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, activation
+    )
+
+
+@operator()
+def avg_pool3d(
+    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
+    activation: Activation = None, out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.avg_pool3d`, with named or per-side padding, dilation and a fused activation."""
+    return _avg_pool(
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, activation
+    )
+
+
+@operator(autocast=_autocast_lp)
+def lp_pool1d(
+    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+) -> Call:
+    """`torch.nn.functional.lp_pool1d`, with the powers taken in float32 or wider."""
+    return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@operator(autocast=_autocast_lp)
+def lp_pool2d(
+    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+) -> Call:
+    """`torch.nn.functional.lp_pool2d`, with the powers taken in float32 or wider."""
+    return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@operator(autocast=_autocast_lp)
+def lp_pool3d(
+    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+) -> Call:
+    """`torch.nn.functional.lp_pool3d`, with the powers taken in float32 or wider."""
+    return _lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)

@@ -1,0 +1,156 @@
+"""From a validated call to something that runs: results, configuration, schedule, and the cache of those."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .. import _configs
+from .._core.geometry import View
+from .._core.schedule import Config, Problem, Schedule
+from .._core.target import Target, target_of
+from . import launch
+from .aliasing import OverlapGuard
+
+Arguments = dict[str, Any]
+Views = Mapping[str, View]
+# Takes a call's tensors and their addresses, and returns what the public function does.
+Runner = Callable[[list[Tensor], list[Any]], Any]
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Call:
+    """What an op's definition makes of its arguments. Shapes may be symbolic until `lower` or `reference` is called."""
+
+    results: Sequence[Result]  # before `out`, `out_dtype` and autocast, which concern the first alone
+    lower: Callable[[Views], Problem]  # views go by argument name, with "result" and "result1" for the results
+    reference: Callable[[torch.dtype], Sequence[Tensor]]  # plain torch, working in the given dtype; not yet rounded
+    updates: tuple[str, ...] = ()  # arguments written beside the results
+    in_place: tuple[str, ...] = ()  # arguments that may be the very tensor that `input` and `out` both are
+
+
+class Request:
+    """One validated call with concrete sizes. It holds the caller's tensors, so it is never cached."""
+
+    def __init__(self, op: str, arguments: Arguments, call: Call, target: Target | None = None) -> None:
+        self.op, self.arguments, self.call = op, arguments, call
+        self.tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        self.device = next(iter(self.tensors.values())).device
+        self.target = target or target_of(self.device)
+        self.given = {name: View.of(name, tensor) for name, tensor in self.tensors.items()}
+        self.results = [
+            View(f"result{i or ''}", dtype, tuple(shape), tuple(strides))
+            for i, (shape, strides, dtype) in enumerate(call.results)
+        ]
+        self.written = [name for name in ("out", *call.updates) if name in self.given]
+        if "out" in self.given:
+            self.results[0] = self.given["out"]
+
+    @property
+    def is_empty(self) -> bool:
+        """There is nothing to compute, and so no problem to configure."""
+        return not any(view.numel for view in self.results)
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return self.call.lower(self.given | {f"result{i or ''}": view for i, view in enumerate(self.results)})
+
+    def candidates(self) -> list[Config]:
+        """Every configuration that may run this call, the heuristic's first."""
+        return list(dict.fromkeys([self.problem.heuristic(self.target), *self.problem.candidates(self.target)]))
+
+    def choice(self) -> _configs.Choice:
+        return _configs.choose(self)
+
+    def schedule(self, config: Config | None = None) -> Schedule:
+        schedule = Schedule(self.target)
+        if not self.is_empty:
+            self.problem.build(config or self.choice().config, schedule)
+        return schedule
+
+    def bytes_moved(self, schedule: Schedule | None = None) -> int:
+        """Each operand read once and each result written once, plus what `schedule` reads again."""
+        views = {view.slot: view for view in (*self.given.values(), *self.results)}
+        return sum(view.nbytes for view in views.values()) + (schedule.reread_bytes if schedule else 0)
+
+    def runner(self, config: Config | None = None, order: Sequence[str] | None = None) -> Runner:
+        """Runs this call on any tensors like its own, given in `order`."""
+        order = list(order or self.given)
+        fresh = [view for view in self.results if view.slot != "out"]
+        guard = self._guard(order)
+        program = launch.load(self.schedule(config), order, fresh, self.device, self.given[order[0]])
+        written = [order.index(name) for name in self.written]
+        out = order.index("out") if "out" in order else None
+
+        def run(tensors: list[Tensor], addresses: list[Any]) -> Any:
+            guard(addresses)
+            increment_version([tensors[i] for i in written])
+            made = program(tensors, addresses)
+            return made if out is None else (tensors[out], made) if fresh else tensors[out]
+
+        return run if written else program
+
+    def run(self, config: Config | None = None) -> Any:
+        """With the kernels, bypassing the plan cache."""
+        tensors = list(self.tensors.values())
+        return self.runner(config)(tensors, [tensor.data_ptr() for tensor in tensors])
+
+    def run_reference(self) -> Any:
+        """With plain torch, in the layouts and dtypes that the kernels give."""
+        self._guard(list(self.given))([tensor.data_ptr() for tensor in self.tensors.values()])
+        double = any(view.dtype == torch.float64 for view in (*self.given.values(), *self.results))
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            values = self.call.reference(torch.float64 if double else torch.float32)
+            results = [
+                self.tensors["out"]
+                if view.slot == "out"
+                else torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
+                for view in self.results
+            ]
+            # Last first: `out` may be the input, which a later value may still be a view of.
+            for result, value in reversed(list(zip(results, values, strict=True))):
+                result.copy_(value)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _guard(self, order: Sequence[str]) -> OverlapGuard:
+        return OverlapGuard([self.given[name] for name in order], self.written, self.call.in_place)
+
+
+class PlanCache:
+    """Runners by call signature. Readers use `entries` directly and take no lock; the oldest entry goes first."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.entries: dict[Hashable, Runner] = {}
+        self._lock = threading.Lock()
+
+    def add(self, key: Hashable, runner: Runner) -> None:
+        with self._lock:
+            self.entries[key] = runner
+            while len(self.entries) > self.limit:
+                del self.entries[next(iter(self.entries))]
+
+    def clear(self) -> None:
+        """To be called when stored configurations change."""
+        with self._lock:
+            self.entries.clear()
+
+
+plans = PlanCache(limit=4096)
+
+# Each sees every real call in its context before that call is configured: this is how tuning and recording listen.
+observers: ContextVar[tuple[Callable[[Request], None], ...]] = ContextVar("tritonops_observers", default=())

@@ -1,0 +1,1 @@
+"""Stand-ins for a GPU. Only tests and tools import these."""

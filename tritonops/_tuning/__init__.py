@@ -1,0 +1,1 @@
+"""Measuring configurations, and the workload files that say which calls to measure."""

@@ -1,0 +1,114 @@
+"""How far a result lies from the float64 reference, as |got - want| / (1 + |want|)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.planning import Request
+
+TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5, torch.float64: 1e-7}
+TF32_TOLERANCE = 8e-3  # tensor cores cut both factors of each product to 10 bits, without rounding
+
+# Their results shrink as rows grow, until zeros would pass. So the 1 above becomes the largest result, within reason.
+_SHRINKING = ("softmax", "normalize")
+_LEAST_UNIT = 2.0**-10  # float16 has few digits left below this
+_CHUNK = 1 << 26  # elements compared at once, which bounds the temporaries
+
+
+class Accuracy(NamedTuple):
+    error: float
+    tolerance: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+
+class Expected:
+    """A request's right results, worked out once. Tensors that the call updates are left as they were."""
+
+    def __init__(self, request: Request) -> None:
+        self._updated = [request.tensors[name] for name in request.call.updates]
+        self._before = [tensor.clone() for tensor in self._updated]
+        self._tf32 = not request.is_empty and getattr(request.problem, "tf32", False)
+        with torch.no_grad(), torch.autocast(request.device.type, enabled=False):
+            values = request.call.reference(torch.float64)
+            # In the results' own layouts, so that each comparison reads both sides in order.
+            self._wanted = [
+                torch.empty_strided(view.shape, view.strides, dtype=_wider(view.dtype), device=request.device).copy_(
+                    value
+                )
+                for view, value in zip(request.results, values, strict=True)
+            ]
+        self._unit = 1.0
+        if request.op in _SHRINKING and not request.is_empty:
+            self._unit = float(self._wanted[0].abs().max().nan_to_num(1).clamp(_LEAST_UNIT, 1))
+        self._wanted += [tensor.clone() for tensor in self._updated]
+        self.restore()
+
+    def check(self, results: Tensor | Sequence[Tensor]) -> Accuracy:
+        """Of the result, or updated tensor, that is worst for its tolerance. Undoes the update, for the next run."""
+        found = [*([results] if isinstance(results, Tensor) else results), *self._updated]
+        each = [
+            Accuracy(error(got, want, self._unit), tolerance(got.dtype, self._tf32))
+            for got, want in zip(found, self._wanted, strict=True)
+        ]
+        self.restore()
+        return max(each, key=lambda one: (not one.ok, one.error / (one.tolerance or 1)))
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, before in zip(self._updated, self._before, strict=True):
+            tensor.copy_(before)
+
+
+def tolerance(dtype: torch.dtype, tf32: bool = False) -> float:
+    """Integers must be exact."""
+    return TF32_TOLERANCE if tf32 and dtype == torch.float32 else TOLERANCES.get(dtype, 0.0)
+
+
+@torch.no_grad()
+def error(got: Tensor, want: Tensor, unit: float = 1.0) -> float:
+    """The largest over all elements. NaN and infinity equal themselves, and are infinitely far from all else."""
+    if got.shape != want.shape:
+        return math.inf
+    if not got.numel():
+        return 0.0
+    if not got.is_floating_point():
+        return math.inf if any(bool((a != b).any()) for a, b in _chunks(got, want)) else 0.0
+    worst = float(torch.stack([_distance(a, b, unit).max() for a, b in _chunks(got, want)]).max())
+    if math.isfinite(worst):
+        return worst
+    return max(
+        float(_distance(a, b, unit).nan_to_num_(math.inf, math.inf).masked_fill_(_same_special(a, b), 0).max())
+        for a, b in _chunks(got, want)
+    )
+
+
+def _distance(got: Tensor, want: Tensor, unit: float) -> Tensor:
+    want = want.to(torch.promote_types(want.dtype, torch.float32))
+    return (got - want).abs_().div_(want.abs().add_(unit))
+
+
+def _same_special(got: Tensor, want: Tensor) -> Tensor:
+    """Also where the right value is too large for the result's dtype."""
+    return (got.isinf() & (got == want.to(got.dtype))) | (got.isnan() & want.isnan())
+
+
+def _chunks(got: Tensor, want: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    if got.numel() <= _CHUNK:
+        yield got, want
+        return
+    outermost = max((d for d in range(got.dim()) if got.shape[d] > 1), key=got.stride)
+    for halves in zip(got.chunk(2, outermost), want.chunk(2, outermost), strict=True):
+        yield from _chunks(*halves)
+
+
+def _wider(dtype: torch.dtype) -> torch.dtype:
+    """Wide enough that rounding the reference to it does not count."""
+    return dtype if not dtype.is_floating_point else torch.float32 if dtype.itemsize == 2 else torch.float64

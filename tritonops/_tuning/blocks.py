@@ -1,0 +1,151 @@
+"""`tritonops.tuning` and `tritonops.record`: blocks that watch the calls made inside them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from .. import _configs
+from .._compat import is_fx_tracing
+from .._configs import store
+from .._configs.keys import Key
+from .._configs.table import TableError
+from .._runtime.planning import Request, observers, plans
+from . import workloads as _workloads
+from .workloads import Workload
+
+if TYPE_CHECKING:
+    from .search import Tuner
+
+__all__ = ["record", "tuning"]
+
+
+@contextlib.contextmanager
+def tuning() -> Iterator[None]:
+    """Measures configurations for the calls in this block that the tuning cache lacks, and keeps the winners.
+
+    Each new call waits for its search, and then runs with the winner. Candidates run in another process, on made-up
+    data. Calls under CUDA graph capture or tracing, and calls on other threads, are not tuned.
+    """
+    session = _Session()
+    with contextlib.closing(session), _observing(session.observe):
+        yield
+    if session.missed_the_gpu:
+        warnings.warn("tritonops.tuning() measured nothing: no call in the block ran on a GPU", RuntimeWarning, 3)
+
+
+@contextlib.contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Writes the distinct calls in this block as a workload file, for `tritonops-tune` or `tritonops-bench`.
+
+    The file holds shapes, dtypes and options, and no data. It is replaced when the block ends, unless by an exception.
+    """
+    path = Path(path).absolute()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"record: path must name a file in a folder that exists, got {str(path)!r}")
+    tempfile.TemporaryFile(dir=path.parent).close()  # refused now, not after the model has run
+    seen: dict[str, Workload] = {}
+
+    def observe(request: Request) -> None:
+        if not request.is_empty and len(seen) <= _workloads.MAX_CASES:
+            workload = Workload.of(request, _name(request))
+            seen.setdefault(repr(workload), workload)
+
+    with _observing(observe):
+        yield
+    if len(seen) > _workloads.MAX_CASES:
+        message = f"tritonops.record() keeps only the first {_workloads.MAX_CASES:,} distinct calls"
+        warnings.warn(message, RuntimeWarning, 3)
+    _workloads.save(path, _numbered(list(seen.values())[: _workloads.MAX_CASES]))
+
+
+class _Session:
+    def __init__(self) -> None:
+        self._tuner: Tuner | None = None
+        self._tried: set[tuple[str, Key]] = set()
+        self._on_gpu: set[bool] = set()
+        self._lock = threading.Lock()  # a copied context brings this observer to other threads
+        self._closed = False
+
+    @property
+    def missed_the_gpu(self) -> bool:
+        return self._on_gpu == {False}
+
+    def observe(self, request: Request) -> None:
+        from . import search as _search  # with all that it imports, which a process that never tunes can do without
+
+        on_gpu = _search.can_measure(request.device)
+        self._on_gpu.add(on_gpu)
+        if not on_gpu or request.is_empty or _is_capturing_or_tracing(request.device):
+            return
+        with self._lock:
+            bucket = request.target.name, Key.of(request).bucket
+            if self._closed or bucket in self._tried:
+                return
+            self._tried.add(bucket)
+            try:
+                if not _configs.is_tuned(request):
+                    store.require_writable(request.target.name)
+                    self._tuner = self._tuner or _search.Tuner()
+                    _tune(self._tuner, request)
+            except TableError as error:
+                store.warn_once(error)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._tuner is not None:
+                self._tuner.close()
+
+
+def _tune(tuner: Tuner, request: Request) -> None:
+    search = tuner.start(Workload.of(request, _name(request)), request.target)
+    search.screen()
+    torch.cuda.empty_cache()  # the measuring process cannot use what this one's allocator holds in reserve
+    tuner.measure(search, request.device)
+    if entry := search.entry():
+        store.add(request.target.name, [entry])
+        plans.clear()
+    else:
+        warnings.warn(f"tritonops could not tune {search.workload.name}: {search.failure}", RuntimeWarning, 2)
+
+
+def _is_capturing_or_tracing(device: torch.device) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing():
+        return True
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def _observing(observe: Callable[[Request], None]) -> Iterator[None]:
+    token = observers.set((*observers.get(), observe))
+    try:
+        yield
+    finally:
+        observers.reset(token)
+
+
+def _name(request: Request) -> str:
+    first = next(iter(request.given.values()))
+    return f"{request.op}_{'x'.join(map(str, first.shape)) or 'scalar'}"
+
+
+def _numbered(workloads: list[Workload]) -> Iterator[Workload]:
+    """With distinct names."""
+    uses: Counter[str] = Counter()
+    for workload in workloads:
+        uses[workload.name] += 1
+        yield workload if uses[workload.name] == 1 else replace(workload, name=f"{workload.name}_{uses[workload.name]}")

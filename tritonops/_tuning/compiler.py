@@ -1,0 +1,135 @@
+"""Compiles launches for any target, in parallel, with no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import io
+import os
+import pickle
+import threading
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import triton.language as tl
+from triton.runtime import KernelInterface, driver
+
+from .._core.geometry import View
+from .._core.schedule import Launch
+from .._core.target import INTERPRETING, Target
+from .._runtime.launch import compile_launch
+from .._testing.driver import StandInDriver
+from .._testing.machine_code import Code
+from .worker import Worker
+
+_MAX_JOBS = 16  # by default: each worker holds its own torch, and a container may see cores that it cannot use
+_TIMEOUT = 180  # seconds for one kernel
+
+
+class Compiler:
+    """A pool of compiling processes. What they compile lands in Triton's disk cache, where this process finds it."""
+
+    def __init__(self, jobs: int | None = None, launchers: bool = False) -> None:
+        """`launchers` also builds the host code that starts each kernel, for which the GPU's driver must be there."""
+        self._threads = ThreadPoolExecutor(jobs or min(len(os.sched_getaffinity(0)), _MAX_JOBS), "tritonops-compile")
+        self._environment = {"TRITON_INTERPRET": "0"} if INTERPRETING else {}
+        self._launchers = launchers
+        self._futures: dict[Hashable, Future[Code]] = {}
+        self._signatures: set[Hashable] = set()
+        self._workers: dict[int, Worker] = {}  # by thread
+        self._lock, self._closed = threading.Lock(), False
+
+    def submit(self, launch: Launch, target: Target) -> Future[Code]:
+        """Launches that come to the same kernel share a future. Its failure is a `WorkerError`."""
+        key = (target, launch.kernel.fn, _specialization(launch, constants=True), *sorted(launch.options.items()))
+        if key not in self._futures:
+            signature = _specialization(launch, constants=False)
+            launcher = self._launchers and signature not in self._signatures
+            self._signatures.add(signature)
+            self._futures[key] = self._threads.submit(self._compile, launch, target, launcher)
+        return self._futures[key]
+
+    def close(self) -> None:
+        """Abandons whatever is not finished."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._closed = True
+            for worker in self._workers.values():
+                worker.kill()
+        self._threads.shutdown()
+        for worker in self._workers.values():
+            worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _compile(self, launch: Launch, target: Target, launcher: bool) -> Code:
+        with self._lock:
+            worker = self._workers.get(threading.get_ident())
+            if worker is None or not worker.alive:
+                if self._closed:
+                    raise RuntimeError("the compiler is closed")
+                if worker is not None:
+                    worker.close()
+                # Niced, so that a process that is timing kernels meanwhile never waits for a core.
+                worker = self._workers[threading.get_ident()] = Worker(self._environment, niceness=5)
+        pickled = io.BytesIO()
+        _LaunchPickler(pickled).dump(launch)
+        return worker.call(_compile_here, pickled.getvalue(), target, launcher, timeout=_TIMEOUT)
+
+
+def _compile_here(pickled: bytes, target: Target, launcher: bool) -> Code:
+    driver.set_active(StandInDriver(target, device=target))
+    kernel = compile_launch(pickle.loads(pickled))
+    if launcher:
+        # Triton 3.6 runs a C compiler for each new signature, and caches the outcome. This is only a head start:
+        # whoever launches the kernel builds it again if need be, and gets the error if there is one.
+        vendor, name = ("nvidia", "CudaLauncher") if target.backend == "cuda" else ("amd", "HIPLauncher")
+        with contextlib.suppress(Exception):
+            _named(f"triton.backends.{vendor}.driver", name)(kernel.src, kernel.metadata)
+    return Code.of(kernel)
+
+
+def _specialization(launch: Launch, constants: bool) -> Hashable:
+    """What Triton compiles a launch's arguments into. Without `constants`, only their types."""
+
+    def reduce(value: Any, constant: bool = False) -> Hashable:
+        if constant or isinstance(value, tl.constexpr):
+            return "constant", constants and repr(value)
+        if isinstance(value, tuple):
+            return type(value), *map(reduce, value)
+        if isinstance(value, View):
+            return (value.dtype, value.misalignment == 0, value.ptr_range() < 2**31) if constants else View
+        if type(value) is int:
+            return value == 1, constants and value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
+        return float if type(value) is float else value
+
+    return tuple(map(reduce, (launch.tensors, *launch.args), _constant_parameters(launch.kernel.fn)))
+
+
+@functools.cache
+def _constant_parameters(function: Any) -> list[bool]:
+    return ["constexpr" in str(parameter.annotation) for parameter in inspect.signature(function).parameters.values()]
+
+
+class _LaunchPickler(pickle.Pickler):
+    """Sends kernels by name, so that the worker finds a compiled one where this process has an interpreted one."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, KernelInterface):
+            return _named, (value.fn.__module__, value.fn.__name__)
+        if isinstance(value, tl.constexpr):
+            return tl.constexpr, (value.value,)
+        if isinstance(value, tl.dtype):
+            return _named, (tl.__name__, next(name for name, known in vars(tl).items() if known is value))
+        return NotImplemented
+
+
+def _named(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
