@@ -24,6 +24,14 @@ def unpool(x, rank, layout=lambda x: x):
     return call(f"max_unpool{rank}d", layout(y.to(x.dtype)), indices, 2, output_size=x.shape[-rank:])
 
 
+def normed(op, x, *args, residual=None, **options):
+    """Batch norm, as a float32 scale and shift for each channel or as a scale and a residual, and then ReLU."""
+    scale, shift = randn(2, x.shape[1], *[1] * (x.dim() - 2))
+    return call(
+        op, x, *args, pre_mul=scale, pre_add=residual(x) if residual else shift, pre_activation="relu", **options
+    )
+
+
 def first_cases(rank):
     def x():
         return randn(2, 3, *(5, 6, 7)[-rank:])
@@ -51,6 +59,7 @@ WALKS = {
     "uneven bins": lambda: call("adaptive_avg_pool2d", randn(1, 2, 13, 17, dtype=half), (2, 3)),
     "split bins": lambda: call("adaptive_max_pool2d", channels_last(ties(1, 8, 41, 30)), (2, 1), True),
     "runs": lambda: call("avg_pool3d", randn(1, 8, 3, 7, 7, dtype=half), (2, 7, 7), 1, activation="relu"),
+    "prologue": lambda: normed("max_pool2d", channels_last(randn(2, 8, 7, 6, dtype=bfloat)), 3, 2, 1),
     "scatter": lambda: unpool(randn(2, 4, 7, 6, dtype=half), 2, channels_last),
 }
 
@@ -67,6 +76,13 @@ VARIANTS = {
     "split run": lambda: call("adaptive_avg_pool1d", randn(1, 20004), 5),
     "runs in padding": lambda: call("max_pool1d", randn(2, 42), 19, 19, ((25, 30),), return_indices=True),
     "more bins than cells": lambda: call("adaptive_avg_pool2d", randn(2, 3, 2), (7, 4)),
+    "prologue of rows": lambda: normed("avg_pool2d", randn(2, 3, 6, 16, dtype=half), 3, 1, 1),
+    "prologue of runs": lambda: normed("adaptive_max_pool2d", randn(2, 4, 7, 7, dtype=half), 1, True),
+    "residual of runs": lambda: normed("avg_pool1d", randn(2, 4, 49, dtype=half), 35, 7, residual=torch.randn_like),
+    "residual in another layout": lambda: normed(
+        "adaptive_avg_pool2d", channels_last(randn(2, 8, 7, 5)), 1, residual=lambda x: randn(*x.shape, dtype=half)
+    ),
+    "prologue of split bins": lambda: normed("adaptive_avg_pool2d", channels_last(randn(1, 8, 41, 30)), (2, 1)),
     "one tap": lambda: call("max_pool2d", randn(2, 3, 4, 4), 1, return_indices=True),
     "float64": lambda: call("avg_pool2d", randn(1, 2, 9, 8, dtype=double), 3, 2, 1, True, activation="gelu"),
     "misaligned": lambda: call("max_pool2d", sliced(randn(2, 2, 8, 16, dtype=half)), 2),

@@ -9,6 +9,7 @@ from cases.pooling import WALKS
 from support import DEVICE, assert_close, call, channels_last, check, listed, randn
 
 import tritonops
+from tritonops._kernels.common import axes
 from tritonops._kernels.pool import window_axes
 
 inf, nan = math.inf, math.nan
@@ -27,6 +28,8 @@ def row(*values):
         ("avg_pool1d", (2, 4), {"padding": ((3, 1),), "count_include_pad": False}, [(0, 2, 4)]),
         ("avg_pool1d", (1,) * 4, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}, [(2 / 3, 1, 0.5)]),
         ("avg_pool1d", (1, 2, 3, 5), {"stride": 1, "dilation": 2}, [(2, 3.5)]),
+        ("max_pool1d", (-3, -2), {"padding": ((2, 1),), "pre_activation": "relu"}, [(-inf, 0)]),
+        ("avg_pool1d", (0, 0), {"padding": 1, "pre_activation": "sigmoid"}, [(0.25, 0.25)]),
         ("lp_pool1d", (1, 2, 3), {"norm_type": 1, "ceil_mode": True}, [(3, 6)]),
         ("lp_pool1d", (-1, -2), {"norm_type": 3}, [(nan,)]),
         ("lp_pool1d", (-3, 2), {"norm_type": inf}, [(3,)]),
@@ -88,6 +91,12 @@ def test_bad_tensors():
         (RuntimeError, "indices .*int32", call("max_unpool1d", x, x.int(), 2)),
         (RuntimeError, r"indices .*\(1, 4\)", call("max_unpool1d", x, x[:1].long(), 2)),
         (ValueError, r"output_size .*\[10\]", call("max_unpool1d", x, x.long(), 2, output_size=[10])),
+        (NotImplementedError, "pre_add .*int32", call("max_pool1d", x.int(), 2, pre_add=x)),
+        (NotImplementedError, "pre_activation .*int32", call("max_pool1d", x.int(), 2, pre_activation="relu")),
+        (NotImplementedError, "pre_mul .*int64", call("max_pool1d", x, 2, pre_mul=x.long())),
+        (RuntimeError, r"pre_mul .*\(2, 4\), got \(2, 2\)", call("avg_pool1d", x, 2, pre_mul=x[:, :2])),
+        (ValueError, "pre_activation .* 'swish'", call("adaptive_avg_pool1d", x, 2, pre_activation="swish")),
+        (RuntimeError, "out", call("max_pool1d", x.clone(), 1, pre_add=x, out=x)),
         (RuntimeError, "out", call("max_pool1d", x, 3, 1, 1, out=x)),
     ]:
         with pytest.raises(error, match=words):
@@ -117,7 +126,7 @@ def test_onnx_padding_modes(attributes, options):
 
 @pytest.mark.parametrize("name", WALKS)
 def test_64_bit_offsets(name, monkeypatch):
-    monkeypatch.setattr(window_axes, "_INT32_REACH", 0)
+    monkeypatch.setattr(axes, "_INT32_REACH", 0)
     check(WALKS[name]())
 
 

@@ -31,6 +31,19 @@ def inputs(draw, rank, dtypes, longest):
 
 
 @st.composite
+def prologues(draw, x):
+    """Small whole numbers and activations that keep them so, or ties would hang on how a product is rounded."""
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    options = {"pre_activation": draw(st.sampled_from([None, "relu", ("leaky_relu", 0.5)]))}
+    for name, values in (("pre_mul", [-2.0, -1.0, 1.0, 2.0]), ("pre_add", [0.0, -1.0, 1.0, 0.0])):
+        if draw(st.booleans()):
+            shape = [n if draw(st.booleans()) else 1 for n in x.shape]
+            operand = torch.tensor(values)[torch.randint(4, shape, generator=generator)]
+            options[name] = draw(st.sampled_from(LAYOUTS))(operand.to(draw(st.sampled_from(FLOATS))))
+    return options
+
+
+@st.composite
 def calls(draw, longest=40):
     rank = draw(st.sampled_from([1, 2, 2, 3]))
     kind = draw(st.sampled_from(["max", "max", "avg", "avg", "adaptive_max", "adaptive_avg"]))
@@ -40,6 +53,8 @@ def calls(draw, longest=40):
         return tuple(draw(strategy) for _ in range(rank))
 
     options = {"return_indices": draw(st.booleans())} if "max" in kind else {}
+    if x.is_floating_point() and draw(st.booleans()):
+        options |= draw(prologues(x))
     if kind.startswith("adaptive"):
         return call(f"{kind}_pool{rank}d", x, each(st.sampled_from([1, 1, 2, 3, 5, None])), **options)
     sides = each(st.tuples(st.integers(0, 4), st.integers(0, 4)))
@@ -82,7 +97,11 @@ def tap_by_tap(subject):
     sizes = x.shape[-rank:]
     axes = list(bins(sizes, subject.args[1]) if "adaptive" in subject.op else windows(sizes, **options))
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    flat = (x.double() if x.is_floating_point() else x).flatten(-rank)
+    if x.is_floating_point():
+        x = x.double() * options.get("pre_mul", 1) + options.get("pre_add", 0)
+        slope = {None: 1, "relu": 0, ("leaky_relu", 0.5): 0.5}[options.get("pre_activation")]
+        x = torch.where(x < 0, x * slope if slope else 0, x)
+    flat = x.flatten(-rank)
     values, indices = [], []
     for window in itertools.product(*axes):
         points = itertools.product(*(taps for taps, _ in window))

@@ -13,7 +13,7 @@ from .._core.geometry import View
 if TYPE_CHECKING:
     from .._runtime.planning import Request
 
-_MAY_BROADCAST = ("pre_add", "post_mul", "post_add", "other", "mean", "var")
+_MAY_BROADCAST = ("pre_mul", "pre_add", "post_mul", "post_add", "other", "mean", "var")
 _SHOWN_BY_RESULTS = ("out", "out_dtype", "dtype")
 
 
@@ -69,7 +69,7 @@ def _call(request: Request) -> str:
 
 def _option(name: str, value: Any) -> Any:
     """One spelling for 3, (3,) and [3, 3], since modules, functions and traced graphs each have their own."""
-    if name == "activation":
+    if name.endswith("activation"):
         return parse_activation(value)[0]
     if isinstance(value, (tuple, list)):
         items = [_option(name, item) for item in value]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from .geometry import cdiv
+
+Counted = Literal["none", "input", "padded"]  # the taps that an average divides by: in the input, or in its padding too
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,27 @@ class Windows:
             return cls(size, count, size // count, size // count)
         return cls(size, count, cdiv(size + count - math.gcd(size, count), count), adaptive=True)
 
+    def clipped(self) -> Windows:
+        """The same taps in the input, without those that are outside it in every window. `before` may be negative."""
+        if self.adaptive:
+            return self
+        first = max(0, cdiv(self.before - (self.count - 1) * self.stride, self.dilation))
+        kernel = min(self.kernel, cdiv(self.size + self.before, self.dilation)) - first
+        if kernel < 1:
+            return Windows(self.size, self.count, before=self.count)
+        dilation = self.dilation if kernel > 1 else 1
+        stride = self.stride if self.count > 1 else min(self.stride, kernel * dilation)
+        return Windows(self.size, self.count, kernel, stride, dilation, self.before - first * self.dilation)
+
+    def divisors(self, counted: Counted) -> tuple[int, int]:
+        """Of an average: the usual one and the last window's. Both are 1 where each window has to count its own."""
+        if counted == "padded":
+            room = self.size + self.after + self.before - (self.count - 1) * self.stride
+            last = min(self.kernel, cdiv(room, self.dilation))  # only ceil_mode cuts it short
+            return self.kernel if self.count > 1 else last, last
+        clipped = self.clipped()
+        return (1, 1) if counted == "none" or clipped.is_ragged else (clipped.kernel, clipped.kernel)
+
     @property
     def span(self) -> int:
         """Cells from a window's first tap to its last."""
@@ -57,11 +80,21 @@ class Windows:
         return self.size if self.adaptive else (self.count - 1) * self.stride - self.before + self.span
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether some window may have fewer than `kernel` taps in the input."""
+        return self.adaptive or self.before > 0 or self.end > self.size
+
+    @property
+    def most_taps(self) -> int:
+        """That one window can have in the input."""
+        return min(self.kernel, cdiv(self.size, self.dilation))
+
+    @property
     def sure_taps(self) -> int:
         """How many of every window's first taps are certain to lie in the input."""
         if self.adaptive:
             return cdiv(self.size, self.count)
-        return self.kernel if not self.before and self.end <= self.size else 0
+        return 0 if self.is_ragged else self.kernel
 
     @property
     def is_identity(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,14 @@ from .checks import integers
 Padding = int | str | Sequence[int | Sequence[int]]
 
 _NAMES = ("valid", "same", "same_lower")
+_MOST = 2**63 - 1  # that a schema can hold
+_MOST_PADDING = 2**40  # keeps every coordinate far inside 64 bits
+
+
+def _require_at_most(name: str, given: Any, values: Iterable[Any], most: int) -> None:
+    """A symbolic size comes from a tensor and is small enough. Comparing it would only add a guard."""
+    if any(isinstance(n, int) and n > most for n in values):
+        raise RuntimeError(f"{name} must be at most {most}, got {given!r}")
 
 
 def per_dimension(name: str, value: Ints, rank: int, least: int = 1) -> tuple[int, ...]:
@@ -22,6 +30,7 @@ def per_dimension(name: str, value: Ints, rank: int, least: int = 1) -> tuple[in
         raise RuntimeError(f"{name} must be one int{f' or {rank} of them' if rank > 1 else ''}, got {value!r}")
     if any(n < least for n in values):
         raise RuntimeError(f"{name} must be at least {least}, got {value!r}")
+    _require_at_most(name, value, values, _MOST_PADDING if name == "padding" else _MOST)
     return values * (rank // len(values))
 
 
@@ -45,6 +54,7 @@ def resolve_padding(
             raise RuntimeError(f"padding must hold one (before, after) pair for each of {rank} dims, got {padding!r}")
         if any(n < 0 for pair in pairs for n in integers("padding", pair)):
             raise RuntimeError(f"padding must be at least 0, got {padding!r}")
+        _require_at_most("padding", padding, (n for pair in pairs for n in pair), _MOST_PADDING)
         return tuple(integers("padding", pair) for pair in pairs)  # type: ignore[misc]
     _require_name(padding)
     if padding == "valid":
@@ -54,6 +64,7 @@ def resolve_padding(
         total = torch.sym_max(d * (k - 1) - (size - 1) % s, 0)  # what ceil(size / s) windows need
         less, more = total // 2, total - total // 2
         sides.append((less, more) if padding == "same" else (more, less))
+    _require_at_most(f"padding {padding!r}", sides, (n for pair in sides for n in pair), _MOST_PADDING)
     return tuple(sides)
 
 

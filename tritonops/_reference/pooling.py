@@ -3,50 +3,83 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.windows import Windows
+from .._core.windows import Counted, Windows
+
+_MOST_TAPS = 1 << 20  # held at once, unless one window over all planes has more
 
 
-def _taps(w: Windows, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """`[count, kernel]` tables: each tap's cell, whether it is in the input, and whether in that or the padding."""
-    output, tap = torch.arange(w.count, device=device)[:, None], torch.arange(w.kernel, device=device)
-    if w.adaptive:
-        cells = output * w.size // w.count + tap
-        inside = padded = cells * w.count < (output + 1) * w.size
-    else:
-        cells = output * w.stride - w.before + tap * w.dilation
-        inside, padded = (cells >= 0) & (cells < w.size), cells < w.size + w.after
-    return cells.clamp(0, w.size - 1), inside, padded
+class _Group(NamedTuple):
+    """Neighbouring windows along the last dim."""
+
+    cells: Tensor | slice  # a `[windows, taps]` table, or the range of windows that lie wholly in the input
+    inside: Tensor | None  # of the table's entries
+    windows: Windows
+
+    def taps(self, x: Tensor, fill: float) -> Tensor:
+        if self.inside is None:
+            return x[..., self.cells].unfold(-1, self.windows.span, self.windows.stride)[..., :: self.windows.dilation]
+        return x[..., self.cells].masked_fill_(~self.inside, fill)
+
+
+def _groups(windows: Windows, x: Tensor) -> Iterator[_Group]:
+    windows = windows.clipped()
+    size, count, stride, dilation = windows.size, windows.count, windows.stride, windows.dilation
+    step = max(1, _MOST_TAPS // (x.numel() // size * windows.most_taps))
+    for first in range(0, count, step):
+        last = min(first + step, count) - 1
+        low, high = first * stride - windows.before, last * stride - windows.before + windows.span
+        if not windows.adaptive and low >= 0 and high <= size:
+            yield _Group(slice(low, high), None, windows)
+            continue
+        output = torch.arange(first, last + 1, device=x.device)[:, None]
+        if windows.adaptive:
+            start, stop = output * size // count, -(-(output + 1) * size // count)
+        else:
+            start = output * stride - windows.before
+            start, stop = start.where(start >= 0, start % dilation), (start + windows.span).clamp(max=size)
+        cells = start + torch.arange(windows.most_taps, device=x.device) * dilation
+        yield _Group(cells.clamp(max=size - 1), cells < stop, windows)
 
 
 def max_pool(x: Tensor, windows: Sequence[Windows], indexed: bool, lowest: float = -math.inf) -> list[Tensor]:
     """The values, and the indices if `indexed`: of the last NaN, or else of the first maximum."""
     plane = x.shape[-len(windows) :]
-    index = torch.arange(math.prod(plane), device=x.device).reshape(plane).expand(x.shape) if indexed else None
-    for dim, w in enumerate(reversed(windows), 1):
-        cells, inside, _ = _taps(w, x.device)
-        taps = x.movedim(-dim, -1)[..., cells].masked_fill_(~inside, lowest)
-        best = taps.amax(-1, keepdim=True)
-        if index is not None:
-            index = index.movedim(-dim, -1)[..., cells].masked_fill_(~inside, -1)
-            last_nan = index.where(taps != taps, -1).amax(-1)
-            first = index.where((taps == best) & (index >= 0), math.prod(plane)).amin(-1)
-            index = first.where(first < math.prod(plane), last_nan).movedim(-1, -dim)
-        x = best.squeeze(-1).movedim(-1, -dim)
-    return [x] if index is None else [x, index]
+    nowhere = math.prod(plane)
+    results = [x, torch.arange(nowhere, device=x.device).reshape(plane).expand(x.shape)] if indexed else [x]
+
+    def pool(group: _Group, x: Tensor, *flat: Tensor) -> list[Tensor]:
+        taps = group.taps(x, lowest)
+        best = taps.amax(-1)
+        if not indexed:
+            return [best]
+        index = group.taps(flat[0], -1)
+        first = index.where((taps == best[..., None]) & (index >= 0), nowhere).amin(-1)
+        return [best, first.where(first < nowhere, index.where(taps != taps, -1).amax(-1))]
+
+    for dim, each in enumerate(reversed(windows), 1):
+        rows = [result.movedim(-dim, -1) for result in results]
+        parts = [pool(group, *rows) for group in _groups(each, x=rows[0])]
+        results = [torch.cat(part, -1).movedim(-1, -dim) for part in zip(*parts, strict=True)]
+    return results
 
 
-def sum_pool(x: Tensor, windows: Sequence[Windows], counted: str) -> Tensor:
-    """Divided by the number of taps in the "input", in the "padded" input, or by "none"."""
-    for dim, w in enumerate(reversed(windows), 1):
-        cells, inside, padded = _taps(w, x.device)
-        x = x.movedim(-dim, -1)[..., cells].masked_fill_(~inside, 0).sum(-1)
-        if counted != "none":
-            x = x / (padded if counted == "padded" else inside).sum(-1).clamp(min=1)
+def sum_pool(x: Tensor, windows: Sequence[Windows], counted: Counted) -> Tensor:
+    for dim, each in enumerate(reversed(windows), 1):
+        rows, parts = x.movedim(-dim, -1), []
+        for group in _groups(each, rows):
+            taps = group.taps(rows, 0)
+            number = taps.shape[-1] if group.inside is None else group.inside.sum(-1).clamp(min=1)
+            parts.append(taps.sum(-1) / number if counted == "input" else taps.sum(-1))
+        x = torch.cat(parts, -1)
+        if counted == "padded":
+            usual, last = each.divisors(counted)
+            x = torch.cat([x[..., :-1] / usual, x[..., -1:] / last], -1)
         x = x.movedim(-1, -dim)
     return x
 
@@ -54,7 +87,7 @@ def sum_pool(x: Tensor, windows: Sequence[Windows], counted: str) -> Tensor:
 def lp_pool(x: Tensor, windows: Sequence[Windows], norm: float) -> Tensor:
     if math.isinf(norm):
         return max_pool(x.abs() if norm > 0 else -x.abs(), windows, False)[0].abs()
-    return (sum_pool(x.pow(norm), windows, "input") * math.prod(w.kernel for w in windows)).pow(1 / norm)
+    return (sum_pool(x.pow(norm), windows, "input") * math.prod(float(each.kernel) for each in windows)).pow(1 / norm)
 
 
 def max_unpool(x: Tensor, indices: Tensor, plane: Sequence[int]) -> Tensor:

@@ -74,13 +74,13 @@ def steps(dims: Sequence[Dim], role: str, unit: int = 1) -> tuple[Step, ...]:
 
 def index_type(views: Iterable[View], *reaches: int) -> tl.constexpr:
     """Wide enough for every offset into `views`, and for `reaches`."""
-    reach = max(*(max(view.span, view.numel) for view in views), *reaches)
+    reach = max((*(max(view.span, view.numel) for view in views), *reaches))
     return tl.constexpr(tl.int32 if reach < _INT32_REACH else tl.int64)
 
 
 @triton.jit
 def whole(n: Number, INDEX: tl.constexpr) -> tl.tensor:
-    return tl.cast(n.code // 2, INDEX) * n.unit
+    return tl.cast(n.code >> 1, INDEX) * n.unit
 
 
 @triton.jit

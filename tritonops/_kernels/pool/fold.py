@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ..._core.activation import Activation, parse_activation
-from ..common.epilogue import Activate, accumulator, activate, triton_dtype
-
-_MOST_MULTIPLIED = 16  # whole exponents beyond this go through logarithms
+from ..._core.windows import Counted
+from ..common.axes import constants
+from ..common.epilogue import Activate, accumulator, activate, real, triton_dtype
+from ..common.power import Power, raised
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,15 @@ class Reducer:
     """A maximum, or a sum that is multiplied by `factor` and divided by the number of taps that are `counted`."""
 
     maximum: bool
-    counted: str = "none"  # "input": taps inside it; "padded": taps inside it or its padding
+    counted: Counted = "none"
     factor: float = 1.0
     norm: float | None = None  # of Lp pooling: taps are raised to it, and the result to its inverse
-    activation: Activation = None
+    pre_activation: Activation = None  # of each tap
+    activation: Activation = None  # of the result
 
     @property
     def is_plain(self) -> bool:
-        """A maximum or a mean of the taps as they are."""
+        """A maximum or a mean."""
         return self.norm is None and (self.maximum or self.counted != "none")
 
 
@@ -47,149 +49,174 @@ def integer_bounds(activation: Activation, dtype: torch.dtype) -> tuple[int, int
     return low, high
 
 
-@dataclass(frozen=True)
-class Exponent:
-    number: float
-    whole: bool
-    odd: bool
-    multiplications: int | None
+class Tensors(NamedTuple):
+    """The first three are the *sources*, of which a tap is made."""
+
+    x: Any
+    pre_mul: Any
+    pre_add: Any
+    y: Any
+    indices: Any
+    partial_values: Any = None
+    partial_indices: Any = None
+
+
+class Fold(NamedTuple):
+    """A `Reducer` as kernels take it."""
+
+    pre_activation: Any
+    activation: Any
+    power: Any  # with root, of Lp pooling
+    root: Any
+    stretches: Any  # for each axis, None or a further factor for its last window
+    factor: Any
+    low: Any  # with high, the activation of integers
+    high: Any
+    MAXIMUM: Any
+    INDEXED: Any
+    SCALES: Any  # whether there is a pre_mul
+    SHIFTS: Any  # whether there is a pre_add
+    SIGN: Any  # where not 0, taps are `SIGN * abs(x)`, and the result is multiplied by it again
+    AS_LOADED: Any  # whether taps need none of the above
+    FILL: Any  # stands for a tap in the padding
+    DTYPE: Any  # of cells
+    RESULT_DTYPE: Any  # of the arithmetic after the fold
 
     @classmethod
-    def of(cls, value: float) -> Exponent:
-        whole = float(value).is_integer()
-        few = whole and 0 < abs(value) <= _MOST_MULTIPLIED
-        return cls(float(value), whole, whole and value % 2 == 1, int(abs(value)) - 1 if few else None)
-
-
-@dataclass(frozen=True)
-class Fold:
-    """A `Reducer` as kernels are compiled for it."""
-
-    maximum: bool
-    indexed: bool
-    dtype: Any  # of cells
-    result_dtype: Any  # of the arithmetic after the fold
-    fill: float  # stands for a tap in the padding
-    sign: int = 0  # where not 0, taps are `sign * abs(x)`, and the result is multiplied by it again
-    power: Exponent | None = None
-    root: Exponent | None = None
-    low: int | None = None  # with high, the activation of integers
-    high: int | None = None
-
-    @classmethod
-    def of(cls, reducer: Reducer, x: torch.dtype, y: torch.dtype, indexed: bool) -> Fold:
-        if not x.is_floating_point:
-            wide = tl.int64 if x == torch.int64 else tl.int32
-            low, high = integer_bounds(reducer.activation, x)
-            return cls(True, indexed, wide, wide, torch.iinfo(x).min, low=low, high=high)
-        wide, norm = triton_dtype(accumulator(x, y)), reducer.norm
-        if reducer.maximum:
-            # A maximum is exact in any dtype, and GPUs take two of float16 in one instruction.
-            sign = 0 if norm is None else int(math.copysign(1, norm))
-            return cls(True, indexed, tl.float16 if x == torch.float16 else wide, wide, -math.inf, sign)
-        if norm is None:
-            return cls(False, False, wide, wide, 0.0)
-        return cls(False, False, wide, wide, 0.0, power=Exponent.of(norm), root=Exponent.of(1 / norm))
+    def of(cls, reducer: Reducer, tensors: Tensors, stretches: list[float]) -> Fold:
+        dtype, norm = tensors.x.dtype, reducer.norm
+        integral, compute = not dtype.is_floating_point, accumulator(dtype, tensors.y.dtype)
+        has_prologue = bool(tensors.pre_mul or tensors.pre_add or reducer.pre_activation)
+        wide = triton_dtype(torch.promote_types(dtype, torch.int32) if integral else compute)
+        # A maximum is exact in any dtype, and GPUs take two of float16 in one instruction.
+        packed = reducer.maximum and dtype == torch.float16 and not has_prologue
+        power, root = (Power.of(n, compute) for n in (norm, 1 / norm)) if norm and not reducer.maximum else (None, None)
+        low, high = integer_bounds(reducer.activation if integral else None, dtype)
+        return cls(
+            pre_activation=Activate.of(reducer.pre_activation, compute),
+            activation=Activate.of(None if integral else reducer.activation, compute),
+            power=power,
+            root=root,
+            stretches=tuple(real(None if stretch == 1 else stretch, compute) for stretch in stretches),
+            factor=real(reducer.factor, compute),
+            low=low,
+            high=high,
+            **constants(
+                MAXIMUM=reducer.maximum,
+                INDEXED=tensors.indices is not None,
+                SCALES=tensors.pre_mul is not None,
+                SHIFTS=tensors.pre_add is not None,
+                SIGN=int(math.copysign(1, norm)) if norm and reducer.maximum else 0,
+                AS_LOADED=norm is None and not has_prologue,
+                FILL=torch.iinfo(dtype).min if integral else -math.inf if reducer.maximum else 0.0,
+                DTYPE=tl.float16 if packed else wide,
+                RESULT_DTYPE=wide,
+            ),
+        )
 
 
 @triton.jit
-def _raise(x: tl.tensor, F: tl.constexpr, ROOT: tl.constexpr) -> tl.tensor:
-    """As `pow`: a negative base needs a whole exponent."""
-    BY: tl.constexpr = F.root if ROOT else F.power
-    if BY.multiplications is not None:
-        y = x
-        for _ in tl.static_range(tl.constexpr(BY.multiplications)):
-            y *= x
-        if BY.number < 0:
-            y = 1.0 / y
-    elif BY.number == 0.5:
-        y = tl.sqrt(x)
+def sources_of(tensors: Tensors) -> tl.tuple:
+    """Those that the call has."""
+    sources = (tensors.x,)
+    if tensors.pre_mul is not None:
+        sources += (tensors.pre_mul,)
+    if tensors.pre_add is not None:
+        sources += (tensors.pre_add,)
+    return sources
+
+
+@triton.jit
+def read(pointers: tl.tuple, masks: tl.tuple, fold: Fold) -> tl.tensor:
+    """Taps as they enter the fold, from each source's pointers and mask. Padding comes after the prologue."""
+    if fold.AS_LOADED:
+        taps = tl.load(pointers[0], masks[0], fold.FILL).to(fold.DTYPE)
     else:
-        y = tl.exp2(tl.log2(tl.abs(x) if BY.whole else x) * BY.number)
-        if BY.odd:
-            y = tl.where(x < 0, -y, y)
-    return y
+        taps = tl.load(pointers[0], masks[0]).to(fold.DTYPE)
+        if fold.SCALES:
+            taps *= tl.load(pointers[1], masks[1]).to(fold.DTYPE)
+        if fold.SHIFTS:
+            taps += tl.load(pointers[-1], masks[-1]).to(fold.DTYPE)
+        taps = activate(taps, fold.pre_activation)
+        if fold.SIGN != 0:
+            taps = tl.abs(taps) * fold.SIGN
+        if fold.power is not None:
+            taps = raised(taps, fold.power)
+        taps = tl.where(masks[0], taps, fold.FILL).to(fold.DTYPE)
+    return taps
 
 
 @triton.jit
-def read(pointers: tl.tensor, mask: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Taps as they enter the fold."""
-    x = tl.load(pointers, mask, F.fill).to(F.dtype)
-    if F.sign != 0:
-        x = tl.where(mask, tl.abs(x) * F.sign, F.fill).to(F.dtype)
-    if F.power is not None:
-        x = tl.where(mask, _raise(x, F, False), 0.0)
-    return x
-
-
-@triton.jit
-def combine(first: tl.tuple, second: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    """Of two tuples of cells, pair by pair. `first` has the earlier taps: it wins a tie, and loses to a later NaN."""
+def combine(earlier: tl.tuple, later: tl.tuple, fold: Fold) -> tl.tuple:
+    """Of two tuples of cells, pair by pair. The earlier taps win a tie, and lose to a later NaN."""
     cells = ()
-    for i in tl.static_range(len(first)):
-        a, b = first[i], second[i]
-        if F.indexed:
-            later = (b[0] > a[0]) | (b[0] != b[0]) | (a[1] < 0)
-            cells += ((tl.where(later, b[0], a[0]), tl.where(later, b[1], a[1])),)
-        elif F.maximum:
-            cells += ((tl.maximum(a[0], b[0], propagate_nan=tl.PropagateNan.ALL),),)
+    for i in tl.static_range(len(earlier)):
+        if fold.INDEXED:
+            best, index = earlier[i]
+            value, its_index = later[i]
+            wins = (value > best) | (value != value) | (index < 0)
+            cells += ((tl.where(wins, value, best), tl.where(wins, its_index, index)),)
+        elif fold.MAXIMUM:
+            cells += ((tl.maximum(earlier[i][0], later[i][0], propagate_nan=tl.PropagateNan.ALL),),)
         else:
-            cells += ((a[0] + b[0],),)
+            cells += ((earlier[i][0] + later[i][0],),)
     return cells
 
 
 @triton.jit
-def merge(a: tl.tuple, b: tl.tuple, F: tl.constexpr) -> tl.tuple:
+def merge(cell: tl.tuple, other: tl.tuple, fold: Fold) -> tl.tuple:
     """Of two cells whose taps come in no particular order."""
-    if F.indexed:
-        a_nan, b_nan = a[0] != a[0], b[0] != b[0]
-        tie = (b[0] == a[0]) & ((a[1] < 0) | ((b[1] >= 0) & (b[1] < a[1])))
-        other = (b[0] > a[0]) | tie | (b_nan & (~a_nan | (b[1] > a[1])))
-        cell = tl.where(other, b[0], a[0]), tl.where(other, b[1], a[1])
+    if fold.INDEXED:
+        best, index = cell
+        value, its_index = other
+        first_of_equals = (value == best) & ((index < 0) | ((its_index >= 0) & (its_index < index)))
+        last_nan = (value != value) & ((best == best) | (its_index > index))
+        wins = (value > best) | first_of_equals | last_nan
+        merged = tl.where(wins, value, best), tl.where(wins, its_index, index)
     else:
-        cell = combine((a,), (b,), F)[0]
-    return cell
-
-
-@triton.jit
-def merge_lanes(cell: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    """Along axis 1, in no particular order."""
-    x = cell[0]
-    if F.maximum:
-        nan = x != x  # which tl.max would drop
-        best = tl.max(tl.where(nan, F.fill, x), 1, keep_dims=True).to(F.dtype)
-        if F.indexed:
-            last_nan = tl.max(tl.where(nan, cell[1], -1), 1, keep_dims=True)
-            ties = tl.where(x == best, cell[1], -1).to(tl.uint64 if cell[1].dtype == tl.int64 else tl.uint32)
-            any_nan = last_nan >= 0
-            index = tl.where(any_nan, last_nan, tl.min(ties, 1, keep_dims=True).to(cell[1].dtype))
-        else:
-            any_nan = tl.max(nan.to(tl.int32), 1, keep_dims=True) > 0
-        if x.dtype.is_floating():
-            best = tl.where(any_nan, float("nan"), best)
-        merged = (best, index) if F.indexed else (best,)
-    else:
-        merged = (tl.sum(x, 1, keep_dims=True),)
+        merged = combine((cell,), (other,), fold)[0]
     return merged
 
 
 @triton.jit
-def empty(ROWS: tl.constexpr, COLS: tl.constexpr, F: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
-    """A cell that has seen no tap."""
-    values = tl.full((ROWS, COLS), F.fill, F.dtype)
-    return (values, tl.full((ROWS, COLS), -1, INDEX)) if F.indexed else (values,)
+def merge_lanes(cell: tl.tuple, fold: Fold) -> tl.tuple:
+    """Along axis 1, in no particular order."""
+    values = cell[0]
+    if fold.MAXIMUM:
+        nan = values != values  # which tl.max would drop
+        best = tl.max(tl.where(nan, fold.FILL, values), 1, keep_dims=True).to(fold.DTYPE)
+        if fold.INDEXED:
+            last_nan = tl.max(tl.where(nan, cell[1], -1), 1, keep_dims=True)
+            ties = tl.where(values == best, cell[1], -1).to(tl.uint64 if cell[1].dtype == tl.int64 else tl.uint32)
+            any_nan = last_nan >= 0
+            index = tl.where(any_nan, last_nan, tl.min(ties, 1, keep_dims=True).to(cell[1].dtype))
+        else:
+            any_nan = tl.max(nan.to(tl.int32), 1, keep_dims=True) > 0
+        if values.dtype.is_floating():
+            best = tl.where(any_nan, float("nan"), best)
+        merged = (best, index) if fold.INDEXED else (best,)
+    else:
+        merged = (tl.sum(values, 1, keep_dims=True),)
+    return merged
 
 
 @triton.jit
-def conclude(x: tl.tensor, scale: tl.tensor, activation: Activate, F: tl.constexpr) -> tl.tensor:
-    if not F.maximum:
-        x *= scale
-    if F.root is not None:
-        x = _raise(x, F, True)
-    if F.sign != 0:
-        x = tl.abs(x)
-    if F.low is not None:
-        x = tl.minimum(tl.maximum(x, F.low), F.high)
-    elif activation.name != "identity":
-        x = activate(x.to(F.result_dtype), activation)
-    return x
+def empty(WIDTH: tl.constexpr, WALK: tl.constexpr, fold: Fold) -> tl.tuple:
+    """A cell that has seen no tap."""
+    values = tl.full((WALK.threads, WIDTH), fold.FILL, fold.DTYPE)
+    return (values, tl.full((WALK.threads, WIDTH), -1, WALK.index)) if fold.INDEXED else (values,)
+
+
+@triton.jit
+def conclude(values: tl.tensor, scale: tl.tensor, fold: Fold) -> tl.tensor:
+    if not fold.MAXIMUM:
+        values *= scale
+    if fold.root is not None:
+        values = raised(values, fold.root)
+    if fold.SIGN != 0:
+        values = tl.abs(values)
+    if fold.low is not None:
+        values = tl.minimum(tl.maximum(values, fold.low), fold.high)
+    elif fold.activation.name != "identity":
+        values = activate(values.to(fold.RESULT_DTYPE), fold.activation)
+    return values

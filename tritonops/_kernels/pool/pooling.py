@@ -10,9 +10,8 @@ from ..._core.schedule import Config, Problem, Schedule, Sizes
 from ..._core.target import Target
 from ..._core.windows import Windows
 from .bins import Bins
-from .fold import Reducer
+from .fold import Reducer, Tensors
 from .patches import Patches
-from .window_axes import Tensors, axes_of, flattened
 
 _FEW_TAPS = 16  # one thread takes so small a window faster than a team would
 _MANY_TAPS = 64  # and beyond this, only if neighbouring windows have taps in common
@@ -22,13 +21,15 @@ class Pooling:
     """`whole` is the same call as a plain reduction, where it is one."""
 
     def __init__(
-        self, t: Tensors, reducer: Reducer, windows: Sequence[Windows], sizes: Sizes, whole: Problem | None = None
+        self, tensors: Tensors, reducer: Reducer, windows: Sequence[Windows], sizes: Sizes, whole: Problem | None = None
     ) -> None:
-        axes = axes_of(t, windows)
-        self._patches, self._bins = Patches(t, reducer, axes), Bins(t, reducer, flattened(axes))
-        self._whole, self._sizes, self._outputs = whole, sizes, t.y.numel
-        self._taps = math.prod(w.kernel for w in windows)
-        self._overlap = math.prod(w.overlap for w in windows)
+        self._patches, self._bins = (
+            Patches.of(tensors, reducer, windows),
+            Bins.of(tensors, reducer, windows).flattened(),
+        )
+        self._whole, self._sizes, self._outputs = whole, sizes, tensors.y.numel
+        self._taps = math.prod(axis.windows.kernel for axis in self._patches.axes)
+        self._overlap = math.prod(axis.windows.overlap for axis in self._patches.axes)
 
     def sizes(self) -> Sizes:
         return self._sizes
@@ -50,5 +51,6 @@ class Pooling:
             yield from self._bins.candidates(target.multiprocessors)
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        walk = {"patches": self._patches, "bins": self._bins}.get(config.algorithm, self._whole)
-        walk.build(config, schedule)  # type: ignore[attr-defined]
+        if self._whole and config.algorithm not in ("patches", "bins"):
+            return self._whole.build(config, schedule)
+        return (self._patches if config.algorithm == "patches" else self._bins).build(config, schedule)

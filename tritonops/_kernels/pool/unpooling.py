@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,39 +13,53 @@ import triton.language as tl
 from ..._core.geometry import View, cdiv
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
-from ..._core.windows import Windows
+from ..common.axes import Number, constants, dim_of, index_type, number, offset, steps, whole
 from ..common.dependent import await_previous
-from .window_axes import Axis, Extent, Tensors, coordinates, decode, decode_extents, divisor, encode, index_dtype
 
 _CLEARED_BYTES = 16384  # by one program
 
 
+class Tensors(NamedTuple):
+    x: Any
+    indices: Any
+    y: Any
+
+
+class Walk(NamedTuple):
+    x: Any  # the steps from an element's serial number to its offset
+    indices: Any
+    plane: Any  # likewise to the start of its plane in the result
+    elements: Any
+    plane_size: Any
+    plane_stride: Any  # from one index to the next
+    BLOCK: Any
+    INDEX: Any
+    DEPENDENT: Any
+
+
 @triton.jit
-def clear(t: Tensors, total: tl.tensor, BLOCK: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+def tritonops_unpool_clear(tensors: Tensors, elements: Number, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr) -> None:
     first = tl.program_id(0).to(tl.int64) * BLOCK
-    offsets, left = tl.arange(0, BLOCK), (total >> 2) - first
+    lanes, left = tl.arange(0, BLOCK), whole(elements, tl.int64) - first
     zeros = tl.full((BLOCK,), 0, tl.float32)
-    await_previous(OVERLAP)
+    await_previous(DEPENDENT)
     if left >= BLOCK:  # a mask that may end anywhere would rule out wide stores
-        tl.store(t.y + first + offsets, zeros)
+        tl.store(tensors.y + first + lanes, zeros)
     else:
-        tl.store(t.y + first + offsets, zeros, offsets < left)
+        tl.store(tensors.y + first + lanes, zeros, lanes < left)
 
 
 @triton.jit
-def scatter(
-    t: Tensors, sizes: tl.tuple, extents: tl.tuple, BLOCK: tl.constexpr, INDEX: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
-    extents = decode_extents(extents, INDEX)
-    total, plane, step = decode(sizes, INDEX)
-    number = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
-    at = coordinates(tl.minimum(number, total - 1), extents)
-    x, y, where = 0, 0, 0
-    for a in tl.static_range(len(extents)):
-        x, y, where = at[a] * extents[a].x + x, at[a] * extents[a].y + y, at[a] * extents[a].indices + where
-    await_previous(OVERLAP)
-    values, index = tl.load(t.x + x), tl.load(t.indices + where)
-    tl.store(t.y + (y + index.to(INDEX) * step), values, (number < total) & (index >= 0) & (index < plane))
+def tritonops_unpool_scatter(tensors: Tensors, walk: Walk) -> None:
+    serial = tl.program_id(0).to(walk.INDEX) * walk.BLOCK + tl.arange(0, walk.BLOCK)
+    elements = whole(walk.elements, walk.INDEX)
+    # Clamped rather than masked: neighbouring threads then take neighbouring elements, as the stores need.
+    valid, serial = serial < elements, tl.minimum(serial, elements - 1)
+    await_previous(walk.DEPENDENT)
+    value = tl.load(tensors.x + offset(serial, walk.x))
+    index = tl.load(tensors.indices + offset(serial, walk.indices))
+    target = offset(serial, walk.plane) + index.to(walk.INDEX) * whole(walk.plane_stride, walk.INDEX)
+    tl.store(tensors.y + target, value, valid & (index >= 0) & (index < whole(walk.plane_size, walk.INDEX)))
 
 
 @dataclass(frozen=True)
@@ -69,28 +84,22 @@ class Unpooling:
                 yield Config.of("scatter", block=32 * warps * each, warps=warps)
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        x, y, block = self.x, self.y, _CLEARED_BYTES // self.y.dtype.itemsize
-        programs, overlap = cdiv(y.numel, block), schedule.target.overlaps_launches
-        schedule.launch(clear, programs, Tensors(None, y), encode(y.numel), block, overlap, warps=4, overlapped=True)
-        leading = len(x.shape) - self.rank
-        axes = [
-            Axis(Windows(n, n), x.strides[d], y.strides[d] if d < leading else 0, self.indices.strides[d], 0)
-            for d, n in sorted(enumerate(x.shape), key=lambda pair: y.strides[pair[0]])
-        ]
-        t, plane = Tensors(x, y, self.indices), math.prod(y.shape[leading:])
-        sizes = tuple(map(encode, (x.numel, plane, y.strides[-1])))
-        arguments = (sizes, tuple(map(_extent, axes)), config["block"], index_dtype(t, axes), overlap)
-        schedule.launch(scatter, cdiv(x.numel, config["block"]), t, *arguments, warps=config["warps"], overlapped=True)
-
-
-def _extent(axis: Axis) -> Extent:
-    magic, shift = divisor(axis.windows.size)
-    used = {
-        "blocks": axis.windows.size,
-        "magic": magic,
-        "shift": shift,
-        "x": axis.x,
-        "y": axis.y,
-        "indices": axis.indices,
-    }
-    return Extent._make(encode(used.get(name, 0), name not in used) for name in Extent._fields)
+        x, y, dependent = self.x, self.y, schedule.target.overlaps_launches
+        cleared = _CLEARED_BYTES // y.dtype.itemsize
+        schedule.launch(
+            tritonops_unpool_clear, cdiv(y.numel, cleared), Tensors(None, None, y), number(y.numel), cleared, dependent,
+            warps=4, overlapped=True,
+        )  # fmt: skip
+        planes = replace(y, strides=y.strides[: -self.rank] + (0,) * self.rank)
+        views = {"x": x, "indices": self.indices, "plane": planes}
+        dims = [dim_of(views, dim) for dim in sorted(range(len(x.shape)), key=y.strides.__getitem__)]
+        walk = Walk(
+            **{role: steps(dims, role) for role in views},
+            elements=number(x.numel),
+            plane_size=number(math.prod(y.shape[-self.rank :])),
+            plane_stride=number(y.strides[-1]),
+            INDEX=index_type((x, self.indices, y)),
+            **constants(BLOCK=config["block"], DEPENDENT=dependent),
+        )
+        programs, tensors = cdiv(x.numel, config["block"]), Tensors(x, self.indices, y)
+        schedule.launch(tritonops_unpool_scatter, programs, tensors, walk, warps=config["warps"], overlapped=True)

@@ -1,303 +1,227 @@
 """The N-dimensional pooling body: one thread's taps, reduced axis by axis in its registers, and its outputs' store.
 
-Every tensor here has one row per thread, so that nothing passes through shared memory. A thread's part of the
-image is a tuple of such tensors, and the loops over tuples all run in the compiler.
+Every tile here has one row for each thread, so that nothing passes through shared memory. A thread's part of the
+image is a tuple of such tiles, and the loops over tuples all run in the compiler.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 import triton
 import triton.language as tl
 
-from ..common.epilogue import Activate, accumulator
-from .fold import Fold, Reducer, combine, conclude, empty, read
-from .window_axes import Axis, Extent, Tensors, divide, divisor, encode, index_dtype
-from .window_taps import Taps
-
-SHORT_ROW = 32
+from ..common.axes import within
+from ..common.columns import join_columns, split_columns
+from .fold import Fold, Tensors, combine, conclude, empty, read, sources_of
+from .window_axes import over_blocks
 
 
-@dataclass(frozen=True)
-class Walk:
-    """All that a pooling kernel is compiled for, beside its `Fold`."""
+class Place(NamedTuple):
+    """Where a thread's taps lie. Each member has an entry for each axis."""
 
-    axes: tuple[Taps, ...]
-    threads: int
-    index: Any
-    overlap: bool  # with the launch before
-    load_width: int  # of which the input's outer strides are multiples
-    store_width: int  # likewise for the results' outer strides, and their innermost size
+    origins: Any  # from which the positions of its loads count
+    limits: Any  # a tap counts if it lies from 0 up to this
+    extents: Any
 
 
-@triton.jit
-def _unzip(tile: tl.tensor) -> tl.tuple:
-    """The columns of a tile."""
-    if tile.shape[1] == 1:
-        columns = (tile,)
-    else:
-        even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
-        even, odd, columns = _unzip(even), _unzip(odd), ()
-        for i in tl.static_range(len(even)):
-            columns += (even[i], odd[i])
-    return columns
+class Cursor(NamedTuple):
+    """One position in the sources."""
+
+    pointers: Any
+    masks: Any
+    flat: Any  # the index that a maximum found here would get
 
 
 @triton.jit
-def _zip(columns: tl.tuple) -> tl.tensor:
-    if len(columns) == 1:
-        tile = columns[0]
-    else:
-        pairs = ()
-        for i in tl.static_range(len(columns) // 2):
-            pair = tl.join(columns[i], columns[i + len(columns) // 2])
-            pairs += (tl.reshape(pair, (pair.shape[0], 2 * pair.shape[1])),)
-        tile = _zip(pairs)
-    return tile
-
-
-@triton.jit
-def _inside(position: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """`0 <= position < limit`, in one comparison."""
-    UNSIGNED: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
-    return position.to(UNSIGNED) < limit.to(UNSIGNED)
-
-
-@triton.jit
-def _slide(rows: tl.tuple, TAPS: tl.constexpr, F: tl.constexpr) -> tl.tuple:
-    """From a tuple of cells for each position along an axis, the cells of its outputs, one output after another."""
-    for i in tl.static_range(len(TAPS.steps)):
-        rows += (combine(rows[TAPS.steps[i][0]], rows[TAPS.steps[i][1]], F),)
-    cells = ()
-    for p in tl.static_range(len(TAPS.outputs)):
-        cells += rows[TAPS.outputs[p]]
+def pool(tensors: Tensors, place: Place, fold: Fold, WALK: tl.constexpr) -> tl.tuple:
+    """A cell for each of the thread's rows of outputs."""
+    cells = _sweep(_origin(tensors, place, WALK), place, len(place.extents) - 1, fold, WALK)
+    if not fold.INDEXED:  # the innermost axis last: until now whole vectors were combined, and fewer rows are left
+        LOADS: tl.constexpr = len(WALK.axes[0].loads)
+        vectors, cells = cells, ()
+        for i in tl.static_range(len(vectors) // LOADS):
+            cells += (_pool_row(vectors[i * LOADS : (i + 1) * LOADS], place, fold, WALK),)
     return cells
 
 
 @triton.jit
-def _along(vectors: tl.tuple, origin: tl.tensor, limit: tl.tensor, TAPS: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+def _origin(tensors: Tensors, place: Place, WALK: tl.constexpr) -> Cursor:
+    origins, extents, sources = place.origins, place.extents, sources_of(tensors)
+    first = origins[0] // WALK.load_width * WALK.load_width  # it is a multiple already: this tells the compiler
+    pointers, masks, flat = (), (), first * extents[0].flat_stride
+    for i in tl.static_range(len(sources)):
+        offset = first * extents[0].source_strides[i]
+        for axis in tl.static_range(1, len(extents)):
+            offset += origins[axis] * extents[axis].source_strides[i]
+        pointers, masks = pointers + (sources[i] + offset,), masks + (tl.full(first.shape, 1, tl.int1),)  # noqa: RUF005
+    for axis in tl.static_range(1, len(extents)):
+        flat += origins[axis] * extents[axis].flat_stride
+    return Cursor(pointers, masks, flat)
+
+
+@triton.jit
+def _move(
+    cursor: Cursor, place: Place, AXIS: tl.constexpr, position: tl.tensor, lanes: tl.tensor, GUARDED: tl.constexpr,
+    WALK: tl.constexpr,
+) -> Cursor:  # fmt: skip
+    """To `position + lanes` along an axis. A vector's lanes lie inside the limit or outside it together.
+
+    A source that is the same all along the axis keeps its pointer and its mask. Its loads for the different taps are
+    then one and the same to the compiler, which is why a channel's parameters cost a single load.
+    """
+    extent, inside = place.extents[AXIS], within(place.origins[AXIS] + position, place.limits[AXIS])
+    pointers, masks = (), ()
+    for i in tl.static_range(len(cursor.pointers)):
+        pointer, mask = cursor.pointers[i], cursor.masks[i]
+        if WALK.axes[AXIS].varies[i]:
+            pointer += extent.source_strides[i] * (lanes + position)
+            if GUARDED:
+                mask &= inside
+        pointers, masks = pointers + (pointer,), masks + (mask,)  # noqa: RUF005
+    return Cursor(pointers, masks, cursor.flat + extent.flat_stride * (lanes + position))
+
+
+@triton.jit
+def _sweep(cursor: Cursor, place: Place, AXIS: tl.constexpr, fold: Fold, WALK: tl.constexpr) -> tl.tuple:
+    """Cells for the thread's outputs along `AXIS` and the axes inside it."""
+    TAPS: tl.constexpr = WALK.axes[AXIS]
+    cells = ()
+    if AXIS == 0:
+        for i in tl.static_range(len(TAPS.loads)):
+            lanes = tl.arange(0, TAPS.loads[i].width)[None, :]
+            vector = _move(cursor, place, 0, TAPS.loads[i].position, lanes, TAPS.loads[i].guarded, WALK)
+            values = read(vector.pointers, vector.masks, fold)
+            cells += ((values, tl.where(vector.masks[0], vector.flat, -1)) if fold.INDEXED else (values,),)
+        if fold.INDEXED:  # ties go to the first tap in row-major order, so rows are reduced first
+            cells = (_pool_row(cells, place, fold, WALK),)
+    elif TAPS.rolled:
+        extent = place.extents[AXIS]
+        outputs = ()  # type: tl.tuple
+        for _ in tl.static_range(tl.constexpr(TAPS.patch)):
+            outputs += (_blank(AXIS - 1, fold, WALK),)
+        for reached in tl.range(0, extent.span + extent.stride * (TAPS.patch - 1), TAPS.pitch, loop_unroll_factor=2):
+            moved = _move(cursor, place, AXIS, reached - extent.before, 0, True, WALK)
+            row, updated = _sweep(moved, place, AXIS - 1, fold, WALK), ()
+            for i in tl.static_range(len(outputs)):
+                tap, output = reached - extent.stride * i, outputs[i]
+                if within(tap, extent.span) & (tap % TAPS.dilation == 0):
+                    output = combine(output, row, fold)
+                updated += (output,)
+            outputs = updated
+        for i in tl.static_range(len(outputs)):
+            cells += outputs[i]
+    else:
+        rows = ()
+        for i in tl.static_range(len(TAPS.loads)):
+            moved = _move(cursor, place, AXIS, TAPS.loads[i].position, 0, TAPS.loads[i].guarded, WALK)
+            rows += (_sweep(moved, place, AXIS - 1, fold, WALK),)
+        cells = _slide(rows, fold, TAPS)
+    return cells
+
+
+@triton.jit
+def _blank(AXIS: tl.constexpr, fold: Fold, WALK: tl.constexpr) -> tl.tuple:
+    """Empty cells, shaped like those of `_sweep`."""
+    cells = ()
+    if AXIS > 0:
+        for _ in tl.static_range(tl.constexpr(WALK.axes[AXIS].patch)):
+            cells += _blank(AXIS - 1, fold, WALK)
+    elif fold.INDEXED:
+        cells += (empty(WALK.axes[0].patch, WALK, fold),)
+    else:
+        for i in tl.static_range(len(WALK.axes[0].loads)):
+            cells += (empty(WALK.axes[0].loads[i].width, WALK, fold),)
+    return cells
+
+
+@triton.jit
+def _slide(rows: tl.tuple, fold: Fold, TAPS: tl.constexpr) -> tl.tuple:
+    """From a tuple of cells for each position along an axis, the cells of its outputs, one output after another."""
+    for i in tl.static_range(len(TAPS.steps)):
+        rows += (combine(rows[TAPS.steps[i][0]], rows[TAPS.steps[i][1]], fold),)
+    cells = ()
+    for i in tl.static_range(len(TAPS.outputs)):
+        cells += rows[TAPS.outputs[i]]
+    return cells
+
+
+@triton.jit
+def _pool_row(vectors: tl.tuple, place: Place, fold: Fold, WALK: tl.constexpr) -> tl.tuple:
     """From the loads along the innermost axis, one cell that holds all the outputs."""
+    TAPS: tl.constexpr = WALK.axes[0]
     if len(TAPS.outputs) == 0:
         cell = vectors[0]
     else:
-        rows = ()
+        origin, taps = place.origins[0], ()
         for i in tl.static_range(len(vectors)):
-            columns = [_unzip(tile) for tile in vectors[i]]
-            for j in tl.static_range(len(columns[0])):
-                rows += (([column[j] for column in columns],),)
+            columns = [split_columns(tile) for tile in vectors[i]]
+            for lane in tl.static_range(len(columns[0])):
+                taps += (([column[lane] for column in columns],),)
         for i in tl.static_range(len(TAPS.loans)):
-            warps = tl.reshape(rows[TAPS.loans[i].cell][0][0], (origin.shape[0] // 32, 32))
-            lanes = tl.broadcast_to((tl.arange(0, 32)[None, :] + TAPS.loans[i].lane) & 31, warps.shape)
-            lent = tl.reshape(tl.gather(warps, lanes, 1), origin.shape)
-            rows += (((tl.where(_inside(origin + TAPS.loans[i].position, limit), lent, F.fill),),),)
-        outputs = _slide(rows, TAPS, F)
-        cell = ()
-        for j in tl.static_range(len(outputs[0])):
-            cell += (_zip([output[j] for output in outputs]),)
+            warps = tl.reshape(taps[TAPS.loans[i].cell][0][0], (origin.shape[0] // 32, 32))
+            lenders = tl.broadcast_to((tl.arange(0, 32)[None, :] + TAPS.loans[i].lender) & 31, warps.shape)
+            lent = tl.reshape(tl.gather(warps, lenders, 1), origin.shape)
+            taps += (((tl.where(within(origin + TAPS.loans[i].position, place.limits[0]), lent, fold.FILL),),),)
+        outputs, cell = _slide(taps, fold, TAPS), ()
+        for i in tl.static_range(len(outputs[0])):
+            cell += (join_columns([output[i] for output in outputs]),)
     return cell
 
 
 @triton.jit
-def _sweep(
-    x: tl.tensor, index: tl.tensor, valid: tl.tensor, origins: tl.tuple, limits: tl.tuple, extents: tl.tuple,
-    A: tl.constexpr, W: tl.constexpr, F: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Cells for the thread's outputs along axes `A` and below. `x` and `index` are those of the thread's origin."""
-    TAPS: tl.constexpr = W.axes[A]
-    e, origin, limit = extents[A], origins[A], limits[A]
-    if A == 0:
-        cells = ()
-        for i in tl.static_range(len(TAPS.loads)):
-            mask = valid & _inside(origin + TAPS.loads[i].position, limit) if TAPS.loads[i].guarded else valid
-            positions = tl.arange(0, TAPS.loads[i].width)[None, :] + TAPS.loads[i].position
-            values = read(x + positions * e.x, mask, F)
-            cells += ((values, tl.where(mask, index + positions * e.weight, -1)) if F.indexed else (values,),)
-        if F.indexed:  # ties go to the first tap in row-major order, so rows are reduced first
-            cells = (_along(cells, origin, limit, TAPS, F),)
-    elif TAPS.rolled:
-        blank = _blank(A - 1, W, F)
-        rows = ()
-        for _ in tl.static_range(tl.constexpr(TAPS.patch)):
-            rows += (blank,)
-        for at in tl.range(0, e.span + e.stride * (TAPS.patch - 1), TAPS.pitch, loop_unroll_factor=2):
-            position = at - e.before
-            row = _sweep(
-                x + position * e.x * W.load_width, index + position * e.weight,
-                valid & _inside(origin + position, limit), origins, limits, extents, A - 1, W, F,
-            )  # fmt: skip
-            updated = ()
-            for p in tl.static_range(len(rows)):
-                tap, cells = at - e.stride * p, rows[p]
-                if _inside(tap, e.span) & (tap % TAPS.dilation == 0):
-                    cells = combine(cells, row, F)
-                updated += (cells,)
-            rows = updated
-        cells = ()
-        for p in tl.static_range(len(rows)):
-            cells += rows[p]
+def bounds(output: tl.tensor, extents: tl.tuple, AXIS: tl.constexpr, WALK: tl.constexpr) -> tl.tuple:
+    """An output's first tap that is not before the input, and where its window or the input stops."""
+    TAPS: tl.constexpr = WALK.axes[AXIS]
+    extent = extents[AXIS]
+    if TAPS.adaptive:
+        start = over_blocks(output * extent.size, extent)
+        stop = over_blocks((output + 1) * extent.size + (extent.blocks - 1), extent)
     else:
-        rows = ()
-        for i in tl.static_range(len(TAPS.loads)):
-            mask = valid & _inside(origin + TAPS.loads[i].position, limit) if TAPS.loads[i].guarded else valid
-            pointer = x + e.x * TAPS.loads[i].position * W.load_width
-            flat = index + e.weight * TAPS.loads[i].position
-            rows += (_sweep(pointer, flat, mask, origins, limits, extents, A - 1, W, F),)
-        cells = _slide(rows, TAPS, F)
-    return cells
-
-
-@triton.jit
-def _blank(A: tl.constexpr, W: tl.constexpr, F: tl.constexpr) -> tl.tuple:
-    """Empty cells, shaped like those of `_sweep`."""
-    cells = ()
-    if A > 0:
-        for _ in tl.static_range(tl.constexpr(W.axes[A].patch)):
-            cells += _blank(A - 1, W, F)
-    elif F.indexed:
-        cells += (empty(W.threads, W.axes[0].patch, F, W.index),)
-    else:
-        for i in tl.static_range(len(W.axes[0].loads)):
-            cells += (empty(W.threads, W.axes[0].loads[i].width, F, W.index),)
-    return cells
-
-
-@triton.jit
-def pool(
-    x: tl.tensor, origins: tl.tuple, limits: tl.tuple, extents: tl.tuple, W: tl.constexpr, F: tl.constexpr
-) -> tl.tuple:
-    """A cell for each of the thread's output rows. Along each axis, taps count from 0 up to that axis's limit."""
-    offset, index = origins[0] * extents[0].x, origins[0] * extents[0].weight
-    if W.load_width > 1:
-        offset = offset // W.load_width * W.load_width  # it is a multiple already: this tells the compiler
-    for a in tl.static_range(1, len(extents)):
-        offset += origins[a] * extents[a].x * W.load_width
-        index += origins[a] * extents[a].weight
-    cells = _sweep(
-        x + offset, index, tl.full(offset.shape, 1, tl.int1), origins, limits, extents, len(extents) - 1, W, F
-    )
-    if not F.indexed:  # the innermost axis last: until now whole vectors were combined, and fewer rows are left
-        TAPS: tl.constexpr = W.axes[0]
-        LOADS: tl.constexpr = len(TAPS.loads)
-        vectors, cells = cells, ()
-        for i in tl.static_range(len(vectors) // LOADS):
-            row = vectors[i * LOADS : (i + 1) * LOADS]
-            cells += (_along(row, origins[0], limits[0], TAPS, F),)
-    return cells
-
-
-@triton.jit
-def bounds(output: tl.tensor, e: Extent, ADAPTIVE: tl.constexpr) -> tl.tuple:
-    """Where an output's window starts, and where it stops."""
-    if ADAPTIVE:
-        start, stop = divide(output * e.size, e), divide((output + 1) * e.size + (e.blocks - 1), e)
-    else:
-        start = output * e.stride - e.before
-        stop = start + e.span
+        start = output * extent.stride - extent.before
+        stop = tl.minimum(start + extent.span, extent.size)
+        start += (tl.maximum(-start, 0) + (TAPS.dilation - 1)) // TAPS.dilation * TAPS.dilation
     return start, stop
 
 
 @triton.jit
-def _share(output: tl.tensor, e: Extent, A: tl.constexpr, W: tl.constexpr, F: tl.constexpr) -> tl.tensor:
-    """One over the number of counted taps along axis `A`."""
-    TAPS: tl.constexpr = W.axes[A]
-    start, stop = bounds(output, e, TAPS.adaptive)
-    reached = (tl.minimum(stop, e.high) - start + (TAPS.dilation - 1)) // TAPS.dilation
-    skipped = (tl.maximum(e.low - start, 0) + (TAPS.dilation - 1)) // TAPS.dilation
-    return 1.0 / tl.maximum(reached - skipped, 1).to(F.result_dtype)
+def _share(output: tl.tensor, extents: tl.tuple, AXIS: tl.constexpr, fold: Fold, WALK: tl.constexpr) -> tl.tensor:
+    """The part of an average's factor that varies along an axis."""
+    TAPS: tl.constexpr = WALK.axes[AXIS]
+    share = tl.full((1, 1), 1, fold.RESULT_DTYPE)
+    if TAPS.counted:
+        start, stop = bounds(output, extents, AXIS, WALK)
+        share /= tl.maximum((stop - start + (TAPS.dilation - 1)) // TAPS.dilation, 1).to(fold.RESULT_DTYPE)
+    elif fold.stretches[AXIS] is not None:
+        share = tl.where(output < extents[AXIS].count - 1, share, share * fold.stretches[AXIS])
+    return share
 
 
 @triton.jit
 def store(
-    t: Tensors, cells: tl.tuple, blocks: tl.tuple, valid: tl.tensor, extents: tl.tuple, factor: tl.tuple,
-    activation: Activate, W: tl.constexpr, F: tl.constexpr,
+    tensors: Tensors, cells: tl.tuple, blocks: tl.tuple, valid: tl.tensor, extents: tl.tuple, fold: Fold,
+    WALK: tl.constexpr,
 ) -> None:  # fmt: skip
-    e = extents[0]
-    output = blocks[0] * W.axes[0].patch + tl.arange(0, W.axes[0].patch)[None, :]
-    if W.axes[0].patch > W.store_width:
-        valid &= output < e.count // W.store_width * W.store_width
+    """`blocks` are the coordinates of the thread's patch of outputs, and `cells` its rows."""
+    PATCH: tl.constexpr = WALK.axes[0].patch
+    extent, output = extents[0], blocks[0] * PATCH + tl.arange(0, PATCH)[None, :]
+    if PATCH > WALK.store_width:
+        valid &= output < extent.count // WALK.store_width * WALK.store_width
     else:
-        valid &= blocks[0] * W.axes[0].patch < e.count
-    scale = tl.full((1, 1), factor[0], tl.float32).to(F.result_dtype)
-    for i in tl.static_range(1, len(factor)):
-        scale += tl.full((1, 1), factor[i], tl.float32).to(F.result_dtype)
-    if W.axes[0].counted:
-        scale *= _share(output, e, 0, W, F)
-    places = ((t.y + output * e.y, output * e.indices, valid, scale),)
-    for a in tl.static_range(1, len(extents)):
-        e, inner, places = extents[a], places, ()
-        for p in tl.static_range(tl.constexpr(W.axes[a].patch)):
-            output = blocks[a] * W.axes[a].patch + p
-            share = _share(output, e, a, W, F) if W.axes[a].counted else 1.0
-            for i in tl.static_range(len(inner)):
-                y, where, mask, scale = inner[i]
-                y += output * e.y * W.store_width
-                where += output * e.indices * W.store_width
-                places += ((y, where, mask & (output < e.count) if p > 0 else mask, scale * share),)
-    for i in tl.static_range(len(places)):
-        y, where, mask, scale = places[i]
-        tl.store(y, conclude(cells[i][0], scale, activation, F), mask)
-        if F.indexed:
-            tl.store(t.indices + where, cells[i][1], mask)
-
-
-def arguments(
-    t: Tensors, reducer: Reducer, axes: Sequence[Axis], taps: Sequence[Taps], blocks: Sequence[int], load_width: int,
-    threads: int, overlap: bool, steps: Sequence[int] | None = None,
-) -> tuple[Any, ...]:  # fmt: skip
-    """`extents, factor, activation, W, F`. A walk in `steps` is told its windows' geometry only at run time."""
-    inner, *outer = axes
-    store_width = math.gcd(taps[0].patch, inner.windows.count, *(n for axis in outer for n in (axis.y, axis.indices)))
-    # A model's channels are compiled in, and so is the length of a short row, of which there are few. Where the next
-    # axis is dense, its taps then lie at constant offsets.
-    row = inner.windows
-    known = row.size <= SHORT_ROW if inner.pooled else inner.fixed
-    factor, extents, described = reducer.factor, [], []
-    for a, (axis, each, count) in enumerate(zip(axes, taps, blocks, strict=True)):
-        w = axis.windows
-        low, high = (-w.before, w.size + w.after) if reducer.counted == "padded" else (0, w.size)
-        counted = reducer.counted != "none" and (w.adaptive or low > -w.before or high < w.end)
-        factor /= 1 if counted or reducer.counted == "none" else w.kernel
-        described.append(replace(each, dilation=w.dilation, adaptive=w.adaptive, counted=counted))
-        x, y, indices = axis.x, axis.y, axis.indices
-        if a:
-            x, y, indices = x // load_width, y // store_width, indices // store_width
-        fixed = known and a == 0
-        x_dense, y_dense = ((0, 1 if a == 0 else n * (known and a == 1)) for n in (row.size, row.count))
-        magic, shift = divisor(count)
-        geometry = steps is None or not axis.pooled
-        extents.append(
-            Extent(
-                size=encode(w.size, fixed),
-                count=encode(w.count, fixed),
-                blocks=encode(count, fixed),
-                magic=encode(magic, fixed),
-                shift=encode(shift, fixed),
-                x=encode(x, axis.x in x_dense),
-                y=encode(y, axis.y in y_dense),
-                indices=encode(indices, axis.indices in y_dense),
-                weight=encode(axis.weight, axis.weight <= 1),
-                span=encode(w.span, geometry),
-                stride=encode(w.stride, geometry),
-                before=encode(w.before, geometry),
-                low=encode(low, geometry),
-                high=encode(high if counted else 0, fixed or not counted),
-                steps=encode(steps[a] if steps else 1, not steps or steps[a] == 1),
-            )
-        )
-    walk = Walk(tuple(described), threads, index_dtype(t, axes), overlap, load_width, store_width)
-    fold = Fold.of(reducer, t.x.dtype, t.y.dtype, t.indices is not None)
-    compute = accumulator(t.x.dtype, t.y.dtype)
-    activation = Activate.of(reducer.activation if t.x.dtype.is_floating_point else None, compute)
-    return tuple(extents), _terms(factor, 3 if compute == torch.float64 else 1), activation, walk, fold
-
-
-def _terms(value: float, count: int) -> tuple[float, ...]:
-    """float32 numbers that add up to `value`. Triton passes no others, and a constant would be compiled per size."""
-    first = float(np.float32(value))
-    return (first, *_terms(value - first, count - 1)) if count > 1 else (first,)
+        valid &= blocks[0] * PATCH < extent.count
+    scale = _share(output, extents, 0, fold, WALK) * fold.factor
+    rows = ((tensors.y + output * extent.y_stride, output * extent.indices_stride, valid, scale),)
+    for axis in tl.static_range(1, len(extents)):
+        extent, inner_rows, rows = extents[axis], rows, ()
+        for step in tl.static_range(tl.constexpr(WALK.axes[axis].patch)):
+            output = blocks[axis] * WALK.axes[axis].patch + step
+            share = _share(output, extents, axis, fold, WALK)
+            for i in tl.static_range(len(inner_rows)):
+                pointer, offset, mask, scale = inner_rows[i]
+                pointer, offset = pointer + output * extent.y_stride, offset + output * extent.indices_stride
+                rows += ((pointer, offset, mask & (output < extent.count) if step > 0 else mask, scale * share),)
+    for i in tl.static_range(len(rows)):
+        pointer, offset, mask, scale = rows[i]
+        tl.store(pointer, conclude(cells[i][0], scale, fold), mask)
+        if fold.INDEXED:
+            tl.store(tensors.indices + offset, cells[i][1], mask)

@@ -5,58 +5,170 @@ Batch and channels are axes too, with windows of one tap. That is why one body s
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import triton
 import triton.language as tl
 
-from ..._core.geometry import View
 from ..._core.windows import Windows
+from ..common.axes import Number, index_type, number, whole
+from .fold import Fold, Reducer, Tensors
+from .window_taps import Taps
 
-_INT32_REACH = 2**31 - 2**22  # leaves room for the lanes past the end of the last tile
+SHORT_ROW = 32
 
 
 @dataclass(frozen=True)
 class Axis:
     windows: Windows
-    x: int  # strides
-    y: int
-    indices: int
-    weight: int  # what one step adds to a flat index
+    strides: Mapping[str, int]  # by tensor, and of the "flat" index within a plane
     fixed: bool = False  # the channels, which belong to the model
+    stretch: float = 1.0  # of the last window's average
 
     @property
     def pooled(self) -> bool:
-        return not self.windows.is_identity
+        return not self.windows.is_identity or self.stretch != 1
+
+    def continues(self, inner: Axis, roles: Iterable[str]) -> bool:
+        return all(self.strides[role] == inner.strides[role] * inner.windows.size for role in roles)
 
 
-class Tensors(NamedTuple):
-    x: Any
-    y: Any
-    indices: Any = None
-    partial_values: Any = None
-    partial_indices: Any = None
+@dataclass(frozen=True)
+class Walk:
+    """How a kernel is compiled to go through the axes."""
+
+    axes: tuple[Taps, ...]
+    threads: int
+    index: Any  # the dtype of offsets, coordinates and flat indices alike
+    dependent: bool
+    load_width: int  # of which the input's outer strides are multiples
+    store_width: int  # likewise for the results' outer strides, and their innermost size
 
 
-def axes_of(t: Tensors, windows: Sequence[Windows]) -> list[Axis]:
-    """`windows` are for the last dims. These keep their order, in which ties are broken."""
-    x, channel = t.x, len(t.x.shape) - len(windows) - 1
-    axes: list[Axis] = []
-    for dim, each in enumerate([*(Windows(n, n) for n in x.shape[: channel + 1]), *windows]):
-        indices = t.indices.strides[dim] if t.indices else 0
-        weight = math.prod(x.shape[dim + 1 :]) if t.indices and dim > channel else 0
-        axes.insert(0, Axis(each, x.strides[dim], t.y.strides[dim], indices, weight, dim == channel))
-    if all(0 < x.strides[channel] < axis.x for axis in axes[: len(windows)] if axis.windows.size > 1):
-        axes.insert(0, axes.pop(len(windows)))
-    return _joined([axis for axis in axes if axis.pooled or axis.windows.size > 1] or axes[:1], _join_unpooled)
+class Extent(NamedTuple):
+    """The numbers of one axis. Each is a run-time argument or compiled in, as the walk chooses."""
+
+    source_strides: Any
+    flat_stride: Any
+    y_stride: Any
+    indices_stride: Any
+    size: Any  # with the next four, as in `Windows`
+    count: Any
+    span: Any
+    stride: Any
+    before: Any
+    blocks: Any  # threads' shares of the outputs
+    magic: Any  # with shift, divides by `blocks`
+    shift: Any
+    steps: Any  # that a thread takes through one window
 
 
-def flattened(axes: Sequence[Axis]) -> list[Axis]:
-    """With each axis that is pooled whole made part of the next: a 2 x 7 x 7 window of 7 x 7 planes is a run of 98."""
-    return _joined(axes, _join_whole)
+@dataclass(frozen=True)
+class Job:
+    """What both walks start from."""
+
+    tensors: Tensors
+    reducer: Reducer  # its factor has all of an average's divisor that is the same for every window
+    axes: Sequence[Axis]
+
+    @classmethod
+    def of(cls, tensors: Tensors, reducer: Reducer, windows: Sequence[Windows]) -> Self:
+        """`windows` are for the last dims. These keep their order, in which ties are broken."""
+        x, factor, axes = tensors.x, reducer.factor, list[Axis]()
+        channel = len(x.shape) - len(windows) - 1
+        for dim, each in enumerate([*(Windows(n, n) for n in x.shape[: channel + 1]), *windows]):
+            strides = {role: view.strides[dim] for role, view in tensors._asdict().items() if view}
+            strides["flat"] = math.prod(x.shape[dim + 1 :]) if tensors.indices and dim > channel else 0
+            taps, last_taps = each.divisors(reducer.counted)
+            factor /= taps
+            axes.insert(0, Axis(each.clipped(), strides, dim == channel, taps / last_taps))
+        if all(0 < x.strides[channel] < axis.strides["x"] for axis in axes[: len(windows)] if axis.windows.size > 1):
+            axes.insert(0, axes.pop(len(windows)))
+        axes = [axis for axis in axes if axis.pooled or axis.windows.size > 1] or axes[:1]
+        return cls(tensors, replace(reducer, factor=factor), _joined(axes, _join_unpooled))
+
+    def flattened(self) -> Self:
+        """With each axis that is pooled whole made part of the next: a 2 x 7 x 7 window of 7 x 7 planes is one run."""
+        return replace(self, axes=_joined(self.axes, functools.partial(_join_whole, [*self.sources, "flat"])))
+
+    @functools.cached_property
+    def sources(self) -> list[str]:
+        return [role for role in ("x", "pre_mul", "pre_add") if getattr(self.tensors, role)]
+
+    @functools.cached_property
+    def streams(self) -> int:
+        """How many of the sources are loaded for each tap, not once for a window."""
+        return max(1, sum(any(axis.strides[role] for axis in self.axes if axis.pooled) for role in self.sources))
+
+    @functools.cached_property
+    def load_width(self) -> int:
+        """Elements in the widest load of the input that is aligned at the start of every row, and ends with it."""
+        x, (inner, *outer) = self.tensors.x, self.axes
+        if inner.strides["x"] != 1 or x.misalignment:
+            return 1
+        return math.gcd(x.lanes, inner.windows.size, *(axis.strides["x"] for axis in outer))
+
+    def arguments(
+        self, taps: Sequence[Taps], blocks: Sequence[int], load_width: int, threads: int, dependent: bool,
+        steps: Sequence[int] | None = None,
+    ) -> tuple[tuple[Extent, ...], Fold, Walk]:  # fmt: skip
+        """A walk in `steps` is told its windows' geometry only at run time."""
+        inner, *outer = self.axes
+        outer_strides = (axis.strides.get(role, 0) for axis in outer for role in ("y", "indices"))
+        store_width = math.gcd(taps[0].patch, inner.windows.count, *outer_strides)
+        # A model's channels are compiled in, and so is the length of a short row, of which there are few. Where the
+        # next axis is dense, its taps then lie at constant offsets.
+        known = inner.windows.size <= SHORT_ROW and not steps if inner.pooled else inner.fixed
+
+        def stride(i: int, role: str) -> Number:
+            row, width = (
+                (inner.windows.size, load_width) if role in self.sources else (inner.windows.count, store_width)
+            )
+            n = self.axes[i].strides.get(role, 0)
+            return number(n, known and i == 1 and n == row, width) if i else number(n, n == 1)
+
+        extents, described = [], []
+        for i, axis in enumerate(self.axes):
+            windows, fixed, compiled = axis.windows, known and i == 0, not steps or not axis.pooled
+            counted = self.reducer.counted == "input" and windows.is_ragged
+            varies = tuple(role == "x" or axis.strides[role] != 0 for role in self.sources)
+            described.append(
+                replace(taps[i], dilation=windows.dilation, adaptive=windows.adaptive, counted=counted, varies=varies)
+            )
+            magic, shift = divisor(blocks[i])
+            extents.append(
+                Extent(
+                    source_strides=tuple(stride(i, role) for role in self.sources),
+                    flat_stride=number(axis.strides["flat"], axis.strides["flat"] == 1),
+                    y_stride=stride(i, "y"),
+                    indices_stride=stride(i, "indices"),
+                    size=number(windows.size, fixed),
+                    count=number(windows.count, fixed),
+                    span=number(windows.span, compiled),
+                    stride=number(windows.stride, compiled),
+                    before=number(windows.before, compiled),
+                    blocks=number(blocks[i], fixed),
+                    magic=number(magic, fixed),
+                    shift=number(shift, fixed),
+                    steps=number(steps[i], steps[i] == 1) if steps else number(1, fixed=True),
+                )
+            )
+        fold = Fold.of(self.reducer, self.tensors, [axis.stretch for axis in self.axes])
+        return tuple(extents), fold, Walk(tuple(described), threads, self._index, dependent, load_width, store_width)
+
+    @property
+    def _index(self) -> tl.dtype:
+        """Offsets of masked taps may wrap round; their coordinates may not."""
+        reaches = [math.prod(axis.windows.count + 1 for axis in self.axes)]
+        for windows in (axis.windows for axis in self.axes):
+            size, count = windows.size, windows.count
+            padded = abs(windows.before) + max(size, windows.end) + 64 * windows.stride
+            reaches += [(size + 1) * (count + 1) if windows.adaptive else padded, 2 * windows.span]
+        return index_type(filter(None, self.tensors), *reaches).value
 
 
 def _joined(axes: Sequence[Axis], join: Callable[[Axis, Axis], Axis | None]) -> list[Axis]:
@@ -67,102 +179,57 @@ def _joined(axes: Sequence[Axis], join: Callable[[Axis, Axis], Axis | None]) -> 
     return joined
 
 
-def _continues(inner: Axis, outer: Axis, *strides: str) -> bool:
-    return all(getattr(outer, name) == getattr(inner, name) * inner.windows.size for name in strides)
-
-
 def _join_unpooled(inner: Axis, outer: Axis) -> Axis | None:
-    if inner.pooled or outer.pooled or not _continues(inner, outer, "x", "y", "indices", "weight"):
+    if inner.pooled or outer.pooled or not outer.continues(inner, inner.strides):
         return None
     size = inner.windows.size * outer.windows.size
     return replace(inner, windows=Windows(size, size), fixed=False)
 
 
-def _join_whole(inner: Axis, outer: Axis) -> Axis | None:
-    w, n = outer.windows, inner.windows.size
-    if not (inner.pooled and outer.pooled and inner.windows.is_whole and _continues(inner, outer, "x", "weight")):
+def _join_whole(read: Sequence[str], inner: Axis, outer: Axis) -> Axis | None:
+    windows, size = outer.windows, inner.windows.size
+    if not (inner.pooled and outer.pooled and inner.windows.is_whole and outer.continues(inner, read)):
         return None
-    if w.adaptive or w.dilation > 1:
+    if windows.adaptive or windows.dilation > 1:
         return None
-    windows = Windows(w.size * n, w.count, w.kernel * n, w.stride * n, 1, w.before * n, w.after * n)
-    return replace(outer, windows=windows, x=inner.x, weight=inner.weight)
-
-
-def load_width(x: View, axes: Sequence[Axis]) -> int:
-    """Elements in the widest load that is aligned at the start of every row, and ends with it."""
-    inner, *outer = axes
-    if inner.x != 1 or x.misalignment:
-        return 1
-    return math.gcd(x.lanes, inner.windows.size, *(axis.x for axis in outer))
-
-
-def index_dtype(views: Sequence[View | None], axes: Sequence[Axis]) -> tl.dtype:
-    """For offsets, coordinates and flat indices alike. Masked taps may wrap round; their coordinates may not."""
-    reaches = [max(view.span, view.numel) for view in views if view is not None]
-    reaches.append(math.prod(axis.windows.count + 1 for axis in axes))
-    for w in (axis.windows for axis in axes):
-        reaches.append((w.size + 1) * (w.count + 1) if w.adaptive else w.size + w.before + w.after + 64 * w.stride)
-        reaches.append(2 * w.span)
-    return tl.int32 if max(reaches) < _INT32_REACH else tl.int64
-
-
-class Extent(NamedTuple):
-    """The numbers of one axis. Each is a run-time argument or compiled in, as the walk chooses."""
-
-    size: Any
-    count: Any
-    blocks: Any  # threads' shares of the outputs
-    magic: Any  # with shift, divides by `blocks`
-    shift: Any
-    x: Any
-    y: Any
-    indices: Any
-    weight: Any
-    span: Any
-    stride: Any
-    before: Any
-    low: Any  # up to high, the cells that an average counts
-    high: Any
-    steps: Any  # that a thread takes through one window
-
-
-def encode(n: int, constant: bool = False) -> Any:
-    """Triton compiles again whenever an integer in a tuple becomes 1 or a multiple of 16. `4n + 2` never does."""
-    return tl.constexpr(4 * n + 2) if constant else 4 * n + 2
+    lengths = {name: getattr(windows, name) * size for name in ("size", "kernel", "stride", "before")}
+    strides = {**outer.strides, **{role: inner.strides[role] for role in read}}
+    return replace(outer, windows=replace(windows, **lengths), strides=strides)
 
 
 @triton.jit
 def decode(numbers: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
-    return [tl.cast(n >> 2, INDEX) for n in numbers]
+    return [whole(n, INDEX) for n in numbers]
 
 
 @triton.jit
 def decode_extents(extents: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
-    return [Extent(*decode(e, INDEX)) for e in extents]
+    return [Extent(decode(extent[0], INDEX), *decode(extent[1:], INDEX)) for extent in extents]
 
 
 def divisor(n: int) -> tuple[int, int]:
-    """`magic` and `shift` for `divide`."""
+    """`magic` and `shift` for `over_blocks`."""
     shift = (n - 1).bit_length()
     return -(-(1 << 31 + shift) // n), shift
 
 
 @triton.jit
-def divide(n: tl.tensor, e: Extent) -> tl.tensor:
-    """`n // e.blocks` of a non-negative `n`: three instructions, where a run-time division takes twenty."""
+def over_blocks(n: tl.tensor, extent: Extent) -> tl.tensor:
+    """`n // extent.blocks` of a non-negative `n`: three instructions, where a run-time division takes twenty."""
     if n.dtype == tl.int64:
-        quotient = n // e.blocks
+        quotient = n // extent.blocks
     else:
-        quotient = (tl.umulhi(n.to(tl.uint32) << 1, e.magic.to(tl.uint32)) >> e.shift.to(tl.uint32)).to(tl.int32)
+        product = tl.umulhi(n.to(tl.uint32) << 1, extent.magic.to(tl.uint32))
+        quotient = (product >> extent.shift.to(tl.uint32)).to(tl.int32)
     return quotient
 
 
 @triton.jit
-def coordinates(number: tl.tensor, extents: tl.tuple) -> tl.tuple:
-    """Which block along each axis has this flat number."""
+def coordinates(serial: tl.tensor, extents: tl.tuple) -> tl.tuple:
+    """Which block along each axis has this serial number."""
     blocks = ()
-    for a in tl.static_range(len(extents) - 1):
-        rest = divide(number, extents[a])
-        blocks += (number - rest * extents[a].blocks,)
-        number = rest
-    return blocks + (number,)  # noqa: RUF005
+    for axis in tl.static_range(len(extents) - 1):
+        rest = over_blocks(serial, extents[axis])
+        blocks += (serial - rest * extents[axis].blocks,)
+        serial = rest
+    return blocks + (serial,)  # noqa: RUF005

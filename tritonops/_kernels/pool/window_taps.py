@@ -19,10 +19,10 @@ class Load:
 
 @dataclass(frozen=True)
 class Loan:
-    """A cell that another lane of the warp has loaded."""
+    """A cell that another thread of the warp has loaded."""
 
     position: int
-    lane: int  # from this one
+    lender: int  # counted from this thread
     cell: int
 
 
@@ -40,6 +40,7 @@ class Taps:
     dilation: int = 1
     adaptive: bool = False
     counted: bool = False  # whether an average's divisor varies along this axis
+    varies: tuple[bool, ...] = ()  # whether each source does
 
 
 def vector(width: int) -> Taps:
@@ -47,13 +48,14 @@ def vector(width: int) -> Taps:
     return Taps(width, (Load(0, width, False),))
 
 
-def rolled(w: Windows, patch: int) -> Taps:
-    return Taps(patch, rolled=True, pitch=w.dilation if patch == 1 else math.gcd(w.stride, w.dilation))
+def rolled(windows: Windows, patch: int) -> Taps:
+    return Taps(patch, rolled=True, pitch=math.gcd(windows.dilation, windows.stride * (patch > 1)))
 
 
-def sliding(w: Windows, patch: int, blocks: int, width: int = 1, shared: bool = False) -> Taps:
-    """`patch` neighbouring windows. If `shared`, taps beyond the thread's own run come from the lanes that own them."""
-    return _sliding(w.kernel, w.stride, w.dilation, w.before, patch, width, shared, blocks * patch * w.stride <= w.size)
+def sliding(windows: Windows, patch: int, blocks: int, width: int = 1, shared: bool = False) -> Taps:
+    """`patch` neighbouring windows. If `shared`, taps beyond the thread's own run are lent by their owners."""
+    runs_fit = blocks * patch * windows.stride <= windows.size
+    return _sliding(windows.kernel, windows.stride, windows.dilation, windows.before, patch, width, shared, runs_fit)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,7 +63,7 @@ def _sliding(
     kernel: int, stride: int, dilation: int, before: int, patch: int, width: int, shared: bool, runs_fit: bool
 ) -> Taps:
     run = patch * stride
-    windows = [[p * stride + tap * dilation for tap in range(kernel)] for p in range(patch)]
+    windows = [[output * stride + tap * dilation for tap in range(kernel)] for output in range(patch)]
     wanted = sorted({position - before for window in windows for position in window})
     lent = [position for position in wanted if shared and not 0 <= position < run]
     loads = _covering(sorted({position % run for position in wanted}) if shared else wanted, width)
@@ -104,7 +106,7 @@ def _steps(
     outputs = []
     for window in windows:
         cut = (window[0] // period + 1) * period
-        head, tail = [cells[at] for at in window if at < cut], [cells[at] for at in window if at >= cut]
+        head, tail = [cells[tap] for tap in window if tap < cut], [cells[tap] for tap in window if tap >= cut]
         if len(windows) == 1:  # nothing to share, so each tap is used as it arrives
             head, tail = [], head + tail
         parts = [functools.reduce(lambda rest, cell: step(cell, rest), reversed(head))] if head else []

@@ -14,11 +14,12 @@ from ..._integration.schema import INTEGER, SPELLINGS, Spelling
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Call
 from ..checks import integers
-from .pooled import pooled, spatial_sizes
+from .pooled import Fused, pooled, spatial_sizes
 
 OutputSize = int | Sequence[int | None]
 
 _KEPT = -1  # how a schema says None
+_MAXIMUM, _MEAN = Reducer(maximum=True), Reducer(maximum=False, counted="input")
 
 
 def _require_sizes(output_size: Any) -> list[Any]:
@@ -38,7 +39,7 @@ SPELLINGS["OutputSize"] = Spelling(
 
 
 def _adaptive(
-    rank: int, input: Tensor, output_size: OutputSize, reducer: Reducer, return_indices: bool = False
+    rank: int, input: Tensor, output_size: OutputSize, reducer: Reducer, fused: Fused, return_indices: bool = False
 ) -> Call:
     wanted = _require_sizes(output_size)
     if isinstance(output_size, Sequence) and input.dim() <= len(wanted) and rank > 1:
@@ -50,55 +51,67 @@ def _adaptive(
     is_global = not input.numel() and all(n == 1 for n in wanted)
     sizes = spatial_sizes(input, rank, empty_from=0 if reducer.maximum else rank + 1 if is_global else 1)
     counts = integers("output_size", [size if n is None else n for n, size in zip(wanted, sizes, strict=True)])
-    return pooled(input, counts, lambda: list(map(Windows.bins, sizes, counts)), reducer, bool(return_indices))
+    return pooled(input, counts, lambda: list(map(Windows.bins, sizes, counts)), reducer, fused, bool(return_indices))
 
 
 @operator()
 def adaptive_max_pool1d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
-    out: Tensor | None = None,
+    out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
+    pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.adaptive_max_pool1d`, with a fused activation."""
-    return _adaptive(1, input, output_size, Reducer(maximum=True, activation=activation), return_indices)
+    """`torch.nn.functional.adaptive_max_pool1d`, with a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _adaptive(1, input, output_size, _MAXIMUM, fused, return_indices)
 
 
 @operator()
 def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
-    out: Tensor | None = None,
+    out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
+    pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.adaptive_max_pool2d`, with a fused activation."""
-    return _adaptive(2, input, output_size, Reducer(maximum=True, activation=activation), return_indices)
+    """`torch.nn.functional.adaptive_max_pool2d`, with a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _adaptive(2, input, output_size, _MAXIMUM, fused, return_indices)
 
 
 @operator()
 def adaptive_max_pool3d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
-    out: Tensor | None = None,
+    out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
+    pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.adaptive_max_pool3d`, with a fused activation."""
-    return _adaptive(3, input, output_size, Reducer(maximum=True, activation=activation), return_indices)
+    """`torch.nn.functional.adaptive_max_pool3d`, with a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _adaptive(3, input, output_size, _MAXIMUM, fused, return_indices)
 
 
 @operator()
 def adaptive_avg_pool1d(
-    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None
-) -> Call:
-    """`torch.nn.functional.adaptive_avg_pool1d`, with a fused activation."""
-    return _adaptive(1, input, output_size, Reducer(maximum=False, counted="input", activation=activation))
+    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
+    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.adaptive_avg_pool1d`, with a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _adaptive(1, input, output_size, _MEAN, fused)
 
 
 @operator()
 def adaptive_avg_pool2d(
-    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None
-) -> Call:
-    """`torch.nn.functional.adaptive_avg_pool2d`, with a fused activation."""
-    return _adaptive(2, input, output_size, Reducer(maximum=False, counted="input", activation=activation))
+    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
+    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.adaptive_avg_pool2d`, with a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _adaptive(2, input, output_size, _MEAN, fused)
 
 
 @operator()
 def adaptive_avg_pool3d(
-    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None
-) -> Call:
-    """`torch.nn.functional.adaptive_avg_pool3d`, with a fused activation."""
-    return _adaptive(3, input, output_size, Reducer(maximum=False, counted="input", activation=activation))
+    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
+    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.adaptive_avg_pool3d`, with a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _adaptive(3, input, output_size, _MEAN, fused)

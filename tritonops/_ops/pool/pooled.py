@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._core.activation import parse_activation
+from ..._core.activation import Activation, parse_activation
 from ..._core.schedule import Problem, Sizes
 from ..._core.windows import Windows
 from ..._kernels.norm.formula import Formula
-from ..._kernels.pool.fold import Reducer, integer_bounds
+from ..._kernels.pool.fold import Reducer, Tensors, integer_bounds
 from ..._kernels.pool.pooling import Pooling
-from ..._kernels.pool.window_axes import Tensors
 from ..._reference import pooling as reference
-from ..._reference.fused import activate
+from ..._reference.fused import activate, affine
 from ..._runtime.planning import Call, Result, Views
-from ..checks import FLOATS, contiguous, formatted_like, require_floats
+from ..checks import FLOATS, contiguous, formatted_like, require_broadcast, require_floats
 from ..norm.fusions import reduction
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -44,42 +45,67 @@ def tuning_sizes(shape: Sequence[int], rank: int) -> Sizes:
     return Sizes((shape[channels],), (*shape[:channels], *shape[channels + 1 :]))
 
 
+class Fused(NamedTuple):
+    """`activation(pool(pre_activation(input * pre_mul + pre_add)))`."""
+
+    pre_mul: Tensor | None = None
+    pre_add: Tensor | None = None
+    pre_activation: Activation = None
+    activation: Activation = None
+
+
+def _require_dtypes(input: Tensor, reducer: Reducer, fused: Fused) -> None:
+    if input.dtype in FLOATS or not reducer.maximum or reducer.norm is not None:
+        return require_floats(input=input)
+    if input.dtype not in _INTEGERS:
+        raise NotImplementedError(f"input must be floating point, a signed integer or uint8, got {input.dtype}")
+    for name in ("pre_mul", "pre_add", "pre_activation"):
+        if getattr(fused, name) is not None:
+            raise NotImplementedError(f"{name} needs floating-point input, got {input.dtype}")
+    integer_bounds(fused.activation, input.dtype)
+
+
 def pooled(
     input: Tensor, counts: Sequence[int], make_windows: Callable[[], Sequence[Windows]], reducer: Reducer,
-    indexed: bool = False,
+    fused: Fused, indexed: bool = False,
 ) -> Call:  # fmt: skip
     """`make_windows` is called only once sizes are concrete, and only if there is anything to compute."""
-    parse_activation(reducer.activation)
-    integral = reducer.maximum and reducer.norm is None and input.dtype not in FLOATS
-    if not integral:
-        require_floats(input=input)
-    elif input.dtype not in _INTEGERS:
-        raise NotImplementedError(f"input must be floating point, a signed integer or uint8, got {input.dtype}")
-    low, high = integer_bounds(reducer.activation, input.dtype) if integral else (None, None)
-    rank, result = len(counts), resized(input, counts)
+    parse_activation(fused.activation)
+    parse_activation(fused.pre_activation, "pre_activation")
+    _require_dtypes(input, reducer, fused)
+    require_broadcast(input.shape, pre_mul=fused.pre_mul, pre_add=fused.pre_add)
+    reducer = replace(reducer, pre_activation=fused.pre_activation, activation=fused.activation)
+    rank, result, integral = len(counts), resized(input, counts), input.dtype in _INTEGERS
 
     def lower(views: Views) -> Problem:
-        x, windows = views["input"], make_windows()
-        t, whole = Tensors(x, views["result"], views.get("result1")), None
-        if all(w.is_whole for w in windows) and reducer.is_plain and not indexed and not integral:
-            formula = Formula("value", "max" if reducer.maximum else "mean", activation=reducer.activation)
+        x, windows, whole = views["input"], make_windows(), None
+        pre_mul, pre_add = (views[name].expand(x.shape) if name in views else None for name in ("pre_mul", "pre_add"))
+        tensors = Tensors(x, pre_mul, pre_add, views["result"], views.get("result1"))
+        plain = reducer.is_plain and not (
+            indexed or integral or (x.numel and (pre_mul or pre_add or fused.pre_activation))
+        )
+        if plain and all(each.is_whole for each in windows):
+            formula = Formula("value", "max" if reducer.maximum else "mean", activation=fused.activation)
             dims = range(len(x.shape) - rank, len(x.shape))
-            whole = reduction({"x": x, "spread": t.y}, formula, dims, [dims[0] - 1])
-        return whole if whole and not x.numel else Pooling(t, reducer, windows, tuning_sizes(x.shape, rank), whole)
+            whole = reduction({"x": x, "spread": tensors.y}, formula, dims, [dims[0] - 1])
+        if whole and not x.numel:
+            return whole
+        return Pooling(tensors, reducer, windows, tuning_sizes(x.shape, rank), whole)
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
         if not input.numel() or not math.prod(counts):  # all that can be left is an average of nothing
             return [input.new_full(result.shape, math.nan, dtype=dtype)] * (1 + indexed)
         if integral:
             y, *indices = reference.max_pool(input, make_windows(), indexed, torch.iinfo(input.dtype).min)
+            low, high = integer_bounds(fused.activation, input.dtype)
             return [y if low is None else y.clamp(low, high), *indices]
-        x, indices = input.to(dtype), []
+        x, indices = activate(affine(input.to(dtype), fused.pre_mul, fused.pre_add), fused.pre_activation), []
         if reducer.norm is not None:
             y = reference.lp_pool(x, make_windows(), reducer.norm)
         elif reducer.maximum:
             y, *indices = reference.max_pool(x, make_windows(), indexed)
         else:
             y = reference.sum_pool(x, make_windows(), reducer.counted) * reducer.factor
-        return [activate(y, reducer.activation), *indices]
+        return [activate(y, fused.activation), *indices]
 
     return Call([result, result._replace(dtype=torch.int64)][: 1 + indexed], lower, compute)

@@ -15,7 +15,7 @@ from ..._integration.schema import Ints
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Arguments, Call
 from ..padding import Padding, is_symmetric, per_dimension, resolve_padding
-from .pooled import pooled, spatial_sizes
+from .pooled import Fused, pooled, spatial_sizes
 
 
 def kernel_and_stride(kernel_size: Ints, stride: Ints | None, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -37,7 +37,7 @@ def _sliding(
         )
     geometry = zip(sizes, kernel, strides, dilations, sides, strict=True)
     windows = [Windows.sliding(*each, ceil_mode=bool(ceil_mode)) for each in geometry]
-    if any(w.count < 1 for w in windows):
+    if any(each.count < 1 for each in windows):
         raise RuntimeError(
             f"input of spatial size {sizes} is too small for kernel_size={kernel_size!r} with padding={padding!r} "
             f"and dilation={dilation!r}"
@@ -47,30 +47,33 @@ def _sliding(
 
 def _max_pool(
     rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, dilation: Ints,
-    ceil_mode: bool, return_indices: bool, activation: Activation,
+    ceil_mode: bool, return_indices: bool, fused: Fused,
 ) -> Call:  # fmt: skip
     windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    reducer = Reducer(maximum=True, activation=activation)
-    return pooled(input, [w.count for w in windows], lambda: windows, reducer, bool(return_indices))
+    return pooled(
+        input, [each.count for each in windows], lambda: windows, Reducer(maximum=True), fused, bool(return_indices)
+    )
 
 
 def _avg_pool(
     rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, ceil_mode: bool,
-    count_include_pad: bool, divisor_override: int | None, dilation: Ints, activation: Activation,
+    count_include_pad: bool, divisor_override: int | None, dilation: Ints, fused: Fused,
 ) -> Call:  # fmt: skip
     windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    if rank == 3 and is_symmetric(padding) and any(w.size < w.kernel for w in windows):  # torch's rule, in 3-D alone
+    if (
+        rank == 3 and is_symmetric(padding) and any(each.size < each.kernel for each in windows)
+    ):  # torch's rule, in 3-D alone
         raise RuntimeError(
             f"kernel_size={kernel_size!r} is larger than input of shape {tuple(input.shape)}; "
             "padding in (before, after) pairs has no such limit"
         )
     if divisor_override is None:
-        reducer = Reducer(maximum=False, counted="padded" if count_include_pad else "input", activation=activation)
+        reducer = Reducer(maximum=False, counted="padded" if count_include_pad else "input")
     elif divisor_override == 0:
         raise RuntimeError("divisor_override must not be 0")
     else:
-        reducer = Reducer(maximum=False, factor=1 / divisor_override, activation=activation)
-    return pooled(input, [w.count for w in windows], lambda: windows, reducer)
+        reducer = Reducer(maximum=False, factor=1 / divisor_override)
+    return pooled(input, [each.count for each in windows], lambda: windows, reducer, fused)
 
 
 def _lp_pool(
@@ -83,8 +86,8 @@ def _lp_pool(
     if math.isinf(norm):
         reducer = Reducer(maximum=True, norm=norm)
     else:  # a window that ceil_mode cuts short is scaled up to a whole one
-        reducer = Reducer(maximum=False, counted="input", factor=math.prod(w.kernel for w in windows), norm=norm)
-    return pooled(input, [w.count for w in windows], lambda: windows, reducer)
+        reducer = Reducer(maximum=False, counted="input", factor=math.prod(each.kernel for each in windows), norm=norm)
+    return pooled(input, [each.count for each in windows], lambda: windows, reducer, Fused())
 
 
 def _autocast_lp(arguments: Arguments) -> None:
@@ -97,47 +100,57 @@ def _autocast_lp(arguments: Arguments) -> None:
 def max_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
+    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_pool1d`, with named or per-side padding and a fused activation."""
-    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, activation)
+    """`torch.nn.functional.max_pool1d`, with named or per-side padding, a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
 @operator()
 def max_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
+    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_pool2d`, with named or per-side padding and a fused activation."""
-    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, activation)
+    """`torch.nn.functional.max_pool2d`, with named or per-side padding, a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
 @operator()
 def max_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
+    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_pool3d`, with named or per-side padding and a fused activation."""
-    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, activation)
+    """`torch.nn.functional.max_pool3d`, with named or per-side padding, a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
 @operator()
 def avg_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, *, dilation: Ints = 1, activation: Activation = None, out: Tensor | None = None,
+    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.avg_pool1d`, with named or per-side padding, dilation and a fused activation."""
-    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, activation)
+    """`torch.nn.functional.avg_pool1d`, with named or per-side padding, dilation, a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, fused)
 
 
 @operator()
 def avg_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
-    activation: Activation = None, out: Tensor | None = None,
+    activation: Activation = None, out: Tensor | None = None, pre_mul: Tensor | None = None,
+    pre_add: Tensor | None = None, pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.avg_pool2d`, with named or per-side padding, dilation and a fused activation."""
+    """`torch.nn.functional.avg_pool2d`, with named or per-side padding, dilation, a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
     return _avg_pool(
-        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, activation
+        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, fused
     )
 
 
@@ -145,11 +158,13 @@ def avg_pool2d(
 def avg_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
-    activation: Activation = None, out: Tensor | None = None,
+    activation: Activation = None, out: Tensor | None = None, pre_mul: Tensor | None = None,
+    pre_add: Tensor | None = None, pre_activation: Activation = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.avg_pool3d`, with named or per-side padding, dilation and a fused activation."""
+    """`torch.nn.functional.avg_pool3d`, with named or per-side padding, dilation, a prologue and an activation."""
+    fused = Fused(pre_mul, pre_add, pre_activation, activation)
     return _avg_pool(
-        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, activation
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, fused
     )
 
 

@@ -1,0 +1,49 @@
+"""`x ** exponent`, for Lp pooling and local response normalization."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .epilogue import real
+
+_SHORTCUTS = (-1, -0.75, -0.5, 0, 0.5, 1, 2, 3, 4)  # all other exponents share one kernel
+
+
+class Power(NamedTuple):
+    exponent: Any
+    of_minus_one: Any  # 1 or -1 for a whole exponent, and otherwise NaN
+    SHORTCUT: Any
+
+    @classmethod
+    def of(cls, exponent: float, compute: torch.dtype) -> Power:
+        if exponent in _SHORTCUTS:
+            return cls(None, None, tl.constexpr(float(exponent)))
+        sign = 1 - 2 * (exponent % 2) if exponent % 1 == 0 else math.nan
+        return cls(real(exponent, compute), float(sign), tl.constexpr("none"))
+
+
+@triton.jit
+def raised(x: tl.tensor, power: Power) -> tl.tensor:
+    if power.SHORTCUT == "none":
+        y = tl.exp2(tl.log2(tl.abs(x)) * power.exponent)
+        y = tl.where(x < 0, y * power.of_minus_one, y)
+    elif power.SHORTCUT == -1:
+        y = 1.0 / x
+    elif power.SHORTCUT == -0.75:
+        y = tl.rsqrt(x)
+        y *= tl.sqrt(y)
+    elif power.SHORTCUT == -0.5:
+        y = tl.rsqrt(x)
+    elif power.SHORTCUT == 0.5:
+        y = tl.sqrt(x)
+    else:
+        y = tl.full(x.shape, 1, x.dtype)
+        for i in tl.static_range(4):
+            if i < power.SHORTCUT:
+                y *= x
+    return y
