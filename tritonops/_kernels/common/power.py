@@ -41,9 +41,11 @@ def raised(x: tl.tensor, power: Power) -> tl.tensor:
         y = tl.rsqrt(x)
     elif power.SHORTCUT == 0.5:
         y = tl.sqrt(x)
-    else:
+    elif power.SHORTCUT == 0:
         y = tl.full(x.shape, 1, x.dtype)
-        for i in tl.static_range(4):
+    else:
+        y = x
+        for i in tl.static_range(1, 4):
             if i < power.SHORTCUT:
                 y *= x
     return y

@@ -90,13 +90,13 @@ class Fold(NamedTuple):
         wide = triton_dtype(torch.promote_types(dtype, torch.int32) if integral else compute)
         # A maximum is exact in any dtype, and GPUs take two of float16 in one instruction.
         packed = reducer.maximum and dtype == torch.float16 and not has_prologue
-        power, root = (Power.of(n, compute) for n in (norm, 1 / norm)) if norm and not reducer.maximum else (None, None)
+        exponent = 1.0 if norm is None or reducer.maximum else norm
         low, high = integer_bounds(reducer.activation if integral else None, dtype)
         return cls(
             pre_activation=Activate.of(reducer.pre_activation, compute),
             activation=Activate.of(None if integral else reducer.activation, compute),
-            power=power,
-            root=root,
+            power=Power.of(exponent, compute),
+            root=Power.of(1 / exponent, compute),
             stretches=tuple(real(None if stretch == 1 else stretch, compute) for stretch in stretches),
             factor=real(reducer.factor, compute),
             low=low,
@@ -140,9 +140,7 @@ def read(pointers: tl.tuple, masks: tl.tuple, fold: Fold) -> tl.tensor:
         taps = activate(taps, fold.pre_activation)
         if fold.SIGN != 0:
             taps = tl.abs(taps) * fold.SIGN
-        if fold.power is not None:
-            taps = raised(taps, fold.power)
-        taps = tl.where(masks[0], taps, fold.FILL).to(fold.DTYPE)
+        taps = tl.where(masks[0], raised(taps, fold.power), fold.FILL).to(fold.DTYPE)
     return taps
 
 
@@ -210,9 +208,7 @@ def empty(WIDTH: tl.constexpr, WALK: tl.constexpr, fold: Fold) -> tl.tuple:
 @triton.jit
 def conclude(values: tl.tensor, scale: tl.tensor, fold: Fold) -> tl.tensor:
     if not fold.MAXIMUM:
-        values *= scale
-    if fold.root is not None:
-        values = raised(values, fold.root)
+        values = raised(values * scale, fold.root)
     if fold.SIGN != 0:
         values = tl.abs(values)
     if fold.low is not None:
