@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--budget", type=_seconds, default=math.inf, metavar="SECONDS", help="start no case after this")
     run.add_argument("--retune", action="store_true", help="also measure the cases that the cache has")
     run.add_argument("--log", type=Path, metavar="FILE", help="append a JSON line a case, with every candidate")
+    run.add_argument("--export", type=Path, metavar="FILE", help="keep this GPU's entries in FILE, after each case")
     run.add_argument("--jobs", type=_count, metavar="N", help="compiling processes; default: one a core, at most 16")
     run.add_argument("--dry-run", action="store_true", help="only compile and list the candidates; needs no GPU")
     run.add_argument("--target", choices=TARGETS, help="the GPU of a dry run; default: this machine's, or h100")
@@ -90,10 +91,12 @@ def _run_command(options: argparse.Namespace) -> int:
     else:
         workloads = [_single_call(options)]
     if options.dry_run:
+        if options.export:
+            raise Refusal("--export does not go with --dry-run, which measures nothing")
         return _run.rehearse(workloads, TARGETS.get(options.target), options.budget, options.jobs, options.log)
     if options.target:
         raise Refusal("--target needs --dry-run: times are measured on this machine's GPU")
-    return _run.tune(workloads, options.retune, options.budget, options.jobs, options.log)
+    return _run.tune(workloads, options.retune, options.budget, options.jobs, options.log, options.export)
 
 
 def _single_call(options: argparse.Namespace) -> Workload:

@@ -27,7 +27,9 @@ from ._report import counted
 DEVICE = torch.device("cuda", 0)  # CUDA_VISIBLE_DEVICES chooses among several
 
 
-def tune(workloads: Sequence[Workload], retune: bool, budget: float, jobs: int | None, log: Path | None) -> int:
+def tune(
+    workloads: Sequence[Workload], retune: bool, budget: float, jobs: int | None, log: Path | None, export: Path | None
+) -> int:
     if not _search.can_measure(DEVICE):
         why = "TRITON_INTERPRET is set" if torch.cuda.is_available() else "torch finds none"
         raise Refusal(f"tuning needs a GPU, and {why}; --dry-run compiles the candidates without one")
@@ -35,6 +37,12 @@ def tune(workloads: Sequence[Workload], retune: bool, budget: float, jobs: int |
     store.require_writable(target.name)
     cases = _untuned(workloads, target, retune)
     progress = _Progress(cases, log)
+
+    def update_export() -> None:
+        if export is not None:
+            store.read(target.name).write(export)
+
+    update_export()  # a file that cannot be written is refused before any work
     covered = f"; the cache or an earlier case covers {len(workloads) - len(cases)}" * (len(cases) < len(workloads))
     print(f"Tuning {counted(len(cases), 'case')} on {target.name}{covered}", flush=True)
     if not cases:
@@ -45,6 +53,7 @@ def tune(workloads: Sequence[Workload], retune: bool, budget: float, jobs: int |
             tuner.measure(search, DEVICE, floor=log is not None)
             if entry := search.entry():
                 store.add(target.name, [entry])
+                update_export()
                 entries.append(entry)
             failed += entry is None or entry.heuristic_microseconds is None
             progress.report(search, _report.outcome(search))

@@ -29,6 +29,7 @@ _SIDES = [8 << i for i in range(8)]
 class Job(NamedTuple):
     workload: Workload
     case: Case
+    rivals: tuple[str, ...] = ()  # to be timed beside it
 
     @classmethod
     def of(cls, workload: Workload, sweep: str = "", position: int = 0) -> Job:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -15,7 +15,9 @@ from tritonops._tuning import workloads as _workloads
 
 from . import _cases, _models, _report, _results, _rivals, _run
 from ._compare import compare
+from ._merging import merge
 from ._meter import Meter
+from ._options import positive
 from ._report import say
 from ._results import RESULTS, RIVALS, Results
 
@@ -56,7 +58,7 @@ def _benchmark_arguments(parser: argparse.ArgumentParser) -> None:
     add("--filter", type=_pattern, default="", metavar="REGEX", help="only the cases whose names match")
     add("--workloads", type=Path, metavar="FILE", help="a workload file, in place of the shipped one")
     add("--out", type=Path, default=_DEFAULT_FOLDER, metavar="DIR", help="where results go (default: %(default)s)")
-    add("--budget", type=_positive(float), default=math.inf, metavar="SECONDS", help="start no case after this time")
+    add("--budget", type=positive(float), default=math.inf, metavar="SECONDS", help="start no case after this time")
     add(
         "--rivals",
         type=_rival_names,
@@ -68,27 +70,39 @@ def _benchmark_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="the size sweeps (default: on a GPU, without --workloads)",
     )
+    add(
+        "--resume",
+        nargs="*",
+        type=Path,
+        metavar="RESULTS",
+        help="run only what these results, and those in --out, lack or have for other code; and merge them all",
+    )
+    add("--warm", action="store_true", help="use Triton's usual kernel cache, and so time no first call")
     add("--untimed", action="store_true", help="do as with no GPU, even if there is one")
-    add("--jobs", type=_positive(int), metavar="N", help="processes that compile at once (default: one per core)")
+    add("--jobs", type=positive(int), metavar="N", help="processes that compile at once (default: one per core)")
 
 
 def _benchmark(options: argparse.Namespace) -> int:
     meter = Meter() if torch.cuda.is_available() and not options.untimed else None
     jobs = _jobs(options, sweeps=bool(meter and not options.workloads) if options.sweeps is None else options.sweeps)
     rivals = _rivals.installed() if options.rivals is None else options.rivals
+    jobs = [job._replace(rivals=tuple(rivals)) for job in jobs] if meter else jobs
+    paths = [] if options.resume is None else [*options.resume, *options.out.glob(RESULTS)]
+    earlier = [_results.load(path) for path in paths]
     options.out.mkdir(parents=True, exist_ok=True)
     console, status = _console(), 0
     if not meter:
         console.print("Untimed run" if options.untimed else "No GPU was found", end=": nothing will be timed.\n")
     try:
-        _run.run(jobs, options.out, console, meter, rivals, options.jobs, options.budget)
+        _run.run(jobs, _run.Settings(options.out, meter, options.jobs, options.budget, options.warm), console, earlier)
     except KeyboardInterrupt:
         status = 130
     results = _results.load(options.out / RESULTS)
     _publish(results, options.out, console)
-    if results.faults and (options.out / _run.LOG).exists():
+    faulty = not {case.name for case in results.faults}.isdisjoint(job.case.name for job in jobs)
+    if faulty and (options.out / _run.LOG).exists():
         say(console, f"Tracebacks are in {options.out / _run.LOG}")
-    return status or int(bool(results.faults))
+    return status or int(faulty)
 
 
 def _jobs(options: argparse.Namespace, sweeps: bool) -> list[_cases.Job]:
@@ -118,7 +132,8 @@ def _render(options: argparse.Namespace) -> int:
     first, *others = options.results
     if others and not options.out:
         options.refuse(f"merging writes a new {RESULTS}, so it needs --out")
-    results = _results.merge([_results.load(path) for path in options.results])
+    parts = [_results.load(path) for path in options.results]
+    results = merge(parts) if others else parts[0]
     folder = options.out or (first if first.is_dir() else first.parent)
     folder.mkdir(parents=True, exist_ok=True)
     if others:
@@ -132,7 +147,7 @@ def _compare_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("old", type=Path, metavar="OLD", help="a results file, or its folder")
     add("new", type=Path, metavar="NEW")
-    add("--threshold", type=_positive(float), default=3.0, metavar="PERCENT", help="the least change (default: 3)")
+    add("--threshold", type=positive(float), default=3.0, metavar="PERCENT", help="the least change (default: 3)")
     add("--across-devices", action="store_true", help="compare even if the runs are of different devices")
 
 
@@ -162,15 +177,6 @@ def _console() -> Console:
     if not console.is_terminal:
         console.width = _WIDTH_OF_LOGS
     return console
-
-
-def _positive(kind: type[float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not kind(text) > 0:
-            raise argparse.ArgumentTypeError(f"must be greater than 0, got {text!r}")
-        return kind(text)
-
-    return number
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -15,20 +15,11 @@ from tritonops._runtime.planning import Request
 from tritonops._testing.machine_code import Code
 from tritonops._tuning.accuracy import Expected
 
+from ._floor import floor_bytes
 from ._results import Kernel, Measurement, Plan
 
 # A rival rounds after each of its steps, where tritonops rounds once. A wrong formula is off by far more than this.
 ROUNDING_ALLOWANCE = 16
-
-
-def floor_bytes(request: Request, l2_bytes: int) -> int:
-    """What the call must move.
-
-    A second read of the input counts only where even the heuristic finds no way to keep a reduction on chip, and
-    where L2 could not serve it. Otherwise, choosing a two-pass algorithm would raise the floor to meet us.
-    """
-    reread = request.schedule(request.candidates()[0]).reread_bytes
-    return request.bytes_moved() + (reread if _input_bytes(request) > l2_bytes else 0)
 
 
 def plan_of(request: Request, l2_bytes: int) -> Plan:

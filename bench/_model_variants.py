@@ -7,7 +7,8 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ import tritonops
 from tritonops._core.report import Report
 from tritonops._testing import interpreter
 
+from ._turns import Turns
 from ._zoo import MODELS, randomize_norms
 
 EAGER, PATCHED, COMPILED, BACKEND, BOTH = "eager", "patched", "compiled", "backend", "patched + backend"
@@ -24,6 +26,17 @@ _FLOAT32_ERROR = 1e-4  # of the largest output, after a whole model's roundings
 _TIMES_EAGER_ERROR = 3
 _WARM_UP, _SAMPLES = 5, 25
 
+Status = dict[str, Any]
+
+
+class _Subject(NamedTuple):
+    model: nn.Module
+    input: Tensor
+    wanted: Tensor
+    allowed_error: float
+
+
+_subject: _Subject
 _prepared: dict[str, Callable[[], Tensor]] = {}
 
 
@@ -40,10 +53,10 @@ def _error(got: Tensor, want: Tensor) -> float:
 
 
 @torch.no_grad()
-def prepare(model_name: str, name: str, channels_last: bool, timed: bool) -> dict[str, Any]:
-    """Builds, compiles and checks a variant, against the untouched model in a wider dtype."""
+def build(model_name: str, channels_last: bool, timed: bool) -> Status:
+    """The untouched model, and what it gives in a wider dtype. Nobody may compile while this keeps the GPU busy."""
+    global _subject
     torch.manual_seed(0)
-    torch.compiler.reset()
     if not timed:
         interpreter.mend()
     with torch.device("cuda" if timed else "cpu"):
@@ -53,17 +66,28 @@ def prepare(model_name: str, name: str, channels_last: bool, timed: bool) -> dic
     if channels_last and x.dim() == 4:
         model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
     want = copy.deepcopy(model).to(wide)(x.to(wide))
-    allowed = max(_TIMES_EAGER_ERROR * _error(model(x), want), _FLOAT32_ERROR)
+    _subject = _Subject(model, x, want, max(_TIMES_EAGER_ERROR * _error(model(x), want), _FLOAT32_ERROR))
+    if timed:
+        torch.cuda.empty_cache()  # other workers share the device
+    return {"status": "ok", "input": f"{list(x.shape)} {str(narrow).removeprefix('torch.')}"}
+
+
+@torch.no_grad()
+def prepare(name: str, timed: bool, lock: Path) -> Status:
+    """Compiles a variant of the model that was built, and checks it."""
+    model, x, want, allowed = _subject
+    torch.compiler.reset()
+    if timed and name not in (EAGER, PATCHED):
+        Turns(lock).include_inductor()
     # With no GPU, Inductor would spend minutes on C++ that says nothing about the kernels.
-    run, report = _variant(name, model, "inductor" if timed else "aot_eager")
+    run, report = _variant(name, copy.deepcopy(model), "inductor" if timed else "aot_eager")
     error = _error(run(x), want)
     _prepared[name] = lambda: run(x)
     if timed:
-        torch.cuda.empty_cache()  # other workers share the device
+        torch.cuda.empty_cache()
     return {
         "status": "ok" if error <= allowed else "wrong",
         "error": error if error < float("inf") else None,
-        "input": f"{list(x.shape)} {str(narrow).removeprefix('torch.')}",
         "swapped": dict(Counter(entry.outcome if name == PATCHED else entry.kind for entry in report.swapped)),
         "left": dict(Counter(f"{entry.kind}: {entry.outcome}" for entry in report.left)),
     }

@@ -6,7 +6,10 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import math
 import os
+import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,11 +20,14 @@ import triton
 from rich.console import Console
 from rich.table import Table
 
-import tritonops
+from tritonops._configs import store
 from tritonops._core.files import write_atomically
 from tritonops._tuning.worker import Worker, WorkerError
 
-from ._model_variants import BACKEND, BOTH, COMPILED, EAGER, PATCHED, measure, prepare
+from ._cases import OUT_OF_BUDGET
+from ._model_variants import BACKEND, BOTH, COMPILED, EAGER, PATCHED, build, measure, prepare
+from ._options import positive
+from ._provenance import this_run
 from ._results import printable
 from ._zoo import MODELS
 
@@ -32,6 +38,8 @@ _TIMED = ((EAGER, PATCHED), (COMPILED,), (BACKEND,), (BOTH,))
 _UNTIMED = ((EAGER, PATCHED, BACKEND, BOTH),)
 _TIMEOUT = 420
 _WIDTH_OF_LOGS = 140
+_OUT_OF_BUDGET = {"status": "skipped", "note": OUT_OF_BUDGET}
+_LOST = {"status": "skipped", "note": "its process ended over another variant"}
 
 Row = dict[str, Any]
 Job = tuple[str, Sequence[str]]
@@ -47,17 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, default=Path("tritonops-results"), metavar="DIR", help=f"for {FILE} (default: %(default)s)")
     add("--layout", choices=["channels_last", "contiguous"], default="channels_last", help="of the image models")
     add("--untimed", action="store_true", help="do as with no GPU, even if there is one")
-    add("--jobs", type=_count, default=len(os.sched_getaffinity(0)), metavar="N", help="processes that compile at once")
-
-
-def _count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text!r}")
-    return int(text)
+    add("--budget", type=positive(float), default=math.inf, metavar="SECONDS", help="give up compiling after this time")
+    cores = len(os.sched_getaffinity(0))
+    add("--jobs", type=positive(int), default=cores, metavar="N", help="processes that compile at once")
 
 
 def run(options: argparse.Namespace) -> int:
-    timed = torch.cuda.is_available() and not options.untimed
+    deadline, timed = time.monotonic() + options.budget, torch.cuda.is_available() and not options.untimed
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = _WIDTH_OF_LOGS
@@ -65,11 +69,14 @@ def run(options: argparse.Namespace) -> int:
     names = list(dict.fromkeys(options.model or MODELS))
     missing = {name: MODELS[name].package for name in names if not importlib.util.find_spec(MODELS[name].package)}
     rows: list[Row] = []
+    device = torch.cuda.get_device_name() if timed else None
+    tuned = len(store.cached(device).entries | store.shipped(device).entries) if device else 0
     results = {
         "version": VERSION,
         "timed": timed,
-        "device": torch.cuda.get_device_name() if timed else None,
-        "versions": {module.__name__: module.__version__ for module in (torch, triton, tritonops)},
+        "device": device,
+        **vars(this_run()),
+        "tuned_entries": tuned,
         "layout": options.layout,
         "skipped": {name: f"{package} is not installed" for name, package in missing.items()},
         "results": rows,
@@ -82,37 +89,53 @@ def run(options: argparse.Namespace) -> int:
     for first in range(0, len(jobs), options.jobs):
         wave = jobs[first : first + options.jobs]
         console.print(f"Preparing {', '.join(dict.fromkeys(name for name, _ in wave))}")
-        for row in _run_wave(wave, options, timed):
+        for row in _run_wave(wave, options, timed, deadline):
             rows.append(row)
             write_atomically(options.out / FILE, json.dumps(results, indent=1) + "\n")
     _show(rows, timed, console)
+    if timed:
+        console.print(f"Timed on {device}, " + (f"with {tuned} tuned entries to draw on." if tuned else "untuned."))
     console.print(f"The results are in {printable(str(options.out / FILE))}")
-    return int(any(row["status"] != "ok" for row in rows))
+    return int(any(row["status"] in ("wrong", "failed") for row in rows))
 
 
-def _run_wave(wave: Sequence[Job], options: argparse.Namespace, timed: bool) -> Iterator[Row]:
-    """Compiles all at once, then times one at a time."""
+def _run_wave(wave: Sequence[Job], options: argparse.Namespace, timed: bool, deadline: float) -> Iterator[Row]:
+    """Builds all at once, compiles all at once, and then times one at a time."""
+    if time.monotonic() > deadline:
+        yield from ({"model": model, "variant": name} | _OUT_OF_BUDGET for model, names in wave for name in names)
+        return
     threads = str(max(1, len(os.sched_getaffinity(0)) // len(wave)))
     environment = {"TRITON_INTERPRET": str(int(not timed))}
     environment |= dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), threads)
 
-    def ask(worker: Worker, function: Any, *args: Any) -> Row:
+    def ask(worker: Worker, function: Any, *args: Any, until: float = deadline) -> Row:
         try:
-            return worker.call(function, *args, timeout=_TIMEOUT)
+            return worker.call(function, *args, timeout=max(0, min(_TIMEOUT, until - time.monotonic())))
         except WorkerError as error:
-            return {"status": "failed", "note": str(error)}
+            return _OUT_OF_BUDGET if time.monotonic() > until else {"status": "failed", "note": str(error)}
 
-    def prepare_all(worker: Worker, job: Job) -> list[Row]:
-        model, variants = job
-        settings = (options.layout == "channels_last", timed)
-        return [{"model": model, "variant": name} | ask(worker, prepare, model, name, *settings) for name in variants]
+    def build_one(worker: Worker, job: Job) -> Row:
+        return ask(worker, build, job[0], options.layout == "channels_last", timed)
+
+    def prepare_all(worker: Worker, job: Job, built: Row) -> list[Row]:
+        rows = [{"model": job[0], "variant": name} | built for name in job[1]]
+        return [
+            row | ask(worker, prepare, row["variant"], timed, lock) if row["status"] == "ok" else row for row in rows
+        ]
 
     # Workers are closed first, which frees any thread that is waiting on one.
     with ThreadPoolExecutor(len(wave)) as pool, contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tritonops-bench-")))
+        lock = folder / "device.lock"
+        # An empty cache, so that Inductor reuses no choice that was measured on a busy GPU.
+        environment |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": triton.knobs.cache.dir}
         workers = [stack.enter_context(contextlib.closing(Worker(environment))) for _ in wave]
-        for worker, rows in zip(workers, list(pool.map(prepare_all, workers, wave)), strict=True):
+        built = list(pool.map(build_one, workers, wave))
+        for worker, rows in zip(workers, list(pool.map(prepare_all, workers, wave, built)), strict=True):
             for row in rows:
-                yield row | ask(worker, measure, row["variant"]) if timed and row["status"] == "ok" else row
+                if timed and row["status"] == "ok":
+                    row |= ask(worker, measure, row["variant"], until=math.inf) if worker.alive else _LOST
+                yield row
 
 
 def _show(rows: Sequence[Row], timed: bool, console: Console) -> None:

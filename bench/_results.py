@@ -1,4 +1,4 @@
-"""The format of results.json: what it holds, and how it is written, read and merged."""
+"""The format of results.json: what it holds, and how it is written and read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from tritonops._core.files import cause, json_lines, read_json, shown, write_atomically
+from tritonops._core.files import cause, read_json, shown, write_atomically
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
@@ -103,7 +103,7 @@ class Plan:
     kernels: list[Kernel]
     input_bytes: int
     operand_bytes: int  # each operand read once, and each result written once
-    floor_bytes: int  # with a second read of the input, where that cannot be avoided
+    floor_bytes: int  # with a second read of the input, where L2 cannot hold one reduction
     bytes_moved: int  # with any second read that this configuration makes
     scratch_bytes: int
     flops: int | None = None
@@ -127,6 +127,11 @@ class Case:
     checked: str = ""  # the shrunken call that an untimed run checked
     plan: Plan | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)
+    run: str = ""  # `started` of the run that it is from
+
+    @property
+    def was_attempted(self) -> bool:
+        return self.status not in ("skipped", "pending")
 
     def time(self, name: str) -> Time | None:
         found = self.measurements.get(name)
@@ -169,18 +174,34 @@ class Results:
     commit: str | None
     cases: list[Case]
     earlier_runs: list[Run] = field(default_factory=list)  # that were merged into this one
+    superseded: list[Case] = field(default_factory=list)  # other calls that these names stood for in those runs
+
+    @property
+    def run(self) -> Run:
+        return Run(self.started, self.versions, self.commit)
+
+    def run_of(self, case: Case) -> str:
+        """Also for files in which only the measurements say."""
+        return case.run or getattr(case.measurements.get(OURS), "run", "") or self.started
 
     @property
     def faults(self) -> list[Case]:
         return [case for case in self.cases if case.status in ("wrong", "failed")]
 
 
+def encoded(value: Any) -> str:
+    return json.dumps(value, default=vars)
+
+
 def save(results: Results, path: Path) -> None:
     """A case to a line. A reader, or a kill, at any moment finds a whole file."""
-    document: dict[str, Any] = {"version": FORMAT_VERSION} | dataclasses.asdict(results)
-    cases = json_lines(document.pop("cases"))
-    fields = "".join(f"{json.dumps(name)}: {json.dumps(value)},\n" for name, value in document.items())
-    write_atomically(path, f'{{\n{fields}"cases": {cases}\n}}\n')
+    document: dict[str, Any] = {"version": FORMAT_VERSION} | vars(results)
+    cases = ",\n".join(map(encoded, document.pop("cases")))
+    fields = "".join(f"{encoded(name)}: {encoded(value)},\n" for name, value in document.items())
+    try:
+        write_atomically(path, f'{{\n{fields}"cases": [\n{cases}\n]\n}}\n')
+    except (OSError, ValueError) as error:
+        raise ResultsError(f"{path}: {cause(error)}") from None
 
 
 def load(path: Path) -> Results:
@@ -234,34 +255,3 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
 def printable(text: str) -> str:
     """Without what could steer a terminal or break a table's row."""
     return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
-
-
-def merge(parts: list[Results]) -> Results:
-    """Runs on one kind of device as one. For each case and implementation, the latest attempt stands."""
-    first, *rest = sorted(parts, key=lambda part: part.started)
-    cases = {case.name: case for case in first.cases}
-    runs = {run.started: run for part in parts for run in (*part.earlier_runs, _run_of(part))}
-    for part in rest:
-        if part.timed != first.timed:
-            raise ResultsError("a timed and an untimed run cannot be merged")
-        if part.device.name != first.device.name:
-            raise ResultsError(f"runs on different devices cannot be merged: {first.device.name}, {part.device.name}")
-        cases |= {case.name: _merged(cases.get(case.name), case) for case in part.cases}
-    latest = (first, *rest)[-1]
-    earlier = [runs[started] for started in sorted(runs) if started != latest.started]
-    return replace(latest, cases=list(cases.values()), earlier_runs=earlier)
-
-
-def _run_of(results: Results) -> Run:
-    return Run(results.started, results.versions, results.commit)
-
-
-def _merged(old: Case | None, new: Case) -> Case:
-    if old is None or (old.op, old.call) != (new.op, new.call):
-        return new
-    if new.status in ("pending", "skipped") and old.status != "pending":
-        return old
-    # Our own old times never outlive a newer attempt, least of all one that went wrong.
-    kept = {name: old.measurements[name] for name in RIVALS if name in old.measurements}
-    fresh = {name: taken for name, taken in new.measurements.items() if taken.status != "skipped" or name not in kept}
-    return replace(new, measurements=kept | fresh)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import inspect
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton import knobs
 
 import tritonops
 from tritonops._integration.operator import OPERATORS
 from tritonops._tuning.workloads import TensorSpec, Workload
 
 from ._eager import Formula, NotApplicable, formula
-from ._results import COMPILE, EAGER, FLAGGEMS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED
+from ._results import COMPILE, EAGER, FLAGGEMS, LABELS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED
 
 # Without Inductor's own CUDA graphs, because everything here is replayed from one.
 COMPILE_MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
@@ -59,10 +62,36 @@ def active(name: str, workload: Workload) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def requiring_own_kernels(name: str) -> Iterator[None]:
+    """Raises `NotApplicable` unless the rival's package launches a Triton kernel in the block.
+
+    PyTorch sends some calls past the op that a rival replaces, such as a float32 batch norm to cuDNN.
+    """
+    if name not in PACKAGES:
+        yield
+        return
+    launchers: set[str] = set()
+
+    def note(_: object) -> None:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        launchers.update(module.partition(".")[0] for module in modules)
+
+    knobs.runtime.launch_enter_hook.add(note)
+    try:
+        yield
+    finally:
+        knobs.runtime.launch_enter_hook.remove(note)
+    if PACKAGES[name] not in launchers:
+        raise NotApplicable(f"none of {LABELS[name]}'s kernels ran: the call went to PyTorch's own")
+
+
 def compiled(function: Formula, mode: str) -> Formula:
     """Static shapes, one graph or an error, and a code object of its own, which is what Dynamo counts recompiles by."""
 
     def call(**arguments: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            raise NotApplicable("torch.compile is switched off, and would run eager PyTorch")
         return function(**arguments)
 
     fresh = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)

@@ -6,13 +6,12 @@ import contextlib
 import functools
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
 
 from tritonops._integration.operator import OPERATORS
 from tritonops._runtime.planning import Arguments
@@ -25,6 +24,7 @@ from ._eager import Formula, NotApplicable
 from ._inspection import judge, plan_of, poisoned
 from ._meter import Meter
 from ._results import COPY, EAGER, FLAGGEMS, OURS, RIVALS, UNTUNED, Measurement, Plan
+from ._turns import Turns
 
 _LEFT_OVER = 256 << 20  # bytes that are worth a collection, which takes a good part of a second
 
@@ -48,32 +48,28 @@ class Station:
     """Works on one case at a time, and holds that case's tensors until `release`."""
 
     def __init__(self, meter: Meter, lock: Path) -> None:
-        self._meter, self._lock = meter, FileLock(lock)  # a file's lock, unlike a semaphore, dies with its holder
-        self._waited = 0.0
+        self._meter, self._turns = meter, Turns(lock)
         self._functions: dict[tuple[str, str], Formula] = {}
         self._arguments: Arguments | None = None
         self._expected: Expected | None = None
-        self._inductor_started = False
+        self._has_cudnn = self._has_inductor = False
         torch.set_grad_enabled(False)
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = False  # float32 means float32 for every implementation
-        # Loading the libraries is no part of any one case's first call.
-        image = torch.randn(2, 8, 8, 8, device=meter.device)
-        F.batch_norm(F.conv2d(image, image), None, None, training=True)
-        with poisoned():
-            OPERATORS["add"].function(image, image)
+        with poisoned():  # loading Triton is no part of any one case's first call
+            OPERATORS["add"].function(torch.randn(8, device=meter.device), 1.0)
 
     @_or_why_not
     def first_call(self, workload: Workload, name: str) -> Measurement:
         function, arguments = self._function(workload, name), self._inputs(workload)
         # cuDNN and FlagGems choose kernels by measuring, anywhere within a first call.
-        measures = name in (EAGER, FLAGGEMS)
-        with _rivals.active(name, workload), self._alone() if measures else contextlib.nullcontext():
+        turn = self._turns.alone() if name in (EAGER, FLAGGEMS) else contextlib.nullcontext()
+        with _rivals.active(name, workload), _rivals.requiring_own_kernels(name), turn:
             self._meter.synchronize()
-            self._waited, start = 0.0, time.perf_counter()
+            start = time.perf_counter() - self._turns.waited
             function(**arguments)
             self._meter.synchronize()
-            return Measurement("ok", first_call_s=time.perf_counter() - start - self._waited)
+            return Measurement("ok", first_call_s=time.perf_counter() - self._turns.waited - start)
 
     def plan(self, workload: Workload) -> Plan:
         return plan_of(workload.request(), self._meter.describe().l2_bytes)
@@ -118,24 +114,19 @@ class Station:
 
     def _function(self, workload: Workload, name: str) -> Formula:
         """A process that took over from a dead one builds these again, from the run's caches."""
-        if name in _rivals.COMPILE_MODES and not self._inductor_started:
-            self._start_inductor()
+        if name in RIVALS:
+            self._load_libraries(name)
         if (workload.name, name) not in self._functions:
             self._functions[workload.name, name] = _rivals.build(name, workload)
         return self._functions[workload.name, name]
 
-    def _start_inductor(self) -> None:
-        """Makes its autotuner take turns with the other stations', and pays its once-per-process costs."""
-        from torch._inductor.runtime.benchmarking import benchmarker
-
-        self._inductor_started = True
-        for method in ("benchmark", "benchmark_gpu"):
-            setattr(benchmarker, method, self._alone()(getattr(benchmarker, method)))
-        _rivals.compiled(torch.neg, "default")(input=torch.ones(8, device=self._meter.device))
-
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        start = time.perf_counter()
-        with self._lock.acquire(poll_interval=0.002):
-            self._waited += time.perf_counter() - start
-            yield
+    def _load_libraries(self, rival: str) -> None:
+        """Pays a rival's once-per-process costs, which are no part of a first call, nor of a run without it."""
+        image = torch.randn(2, 8, 8, 8, device=self._meter.device)
+        if not self._has_cudnn:
+            self._has_cudnn = True
+            F.batch_norm(F.conv2d(image, image), None, None, training=True)
+        if rival in _rivals.COMPILE_MODES and not self._has_inductor:
+            self._has_inductor = True
+            self._turns.include_inductor()
+            _rivals.compiled(torch.neg, "default")(input=image)

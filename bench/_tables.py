@@ -51,11 +51,17 @@ def headline(results: Results) -> str:
     words = {"ok": "right", "wrong": "WRONG", "failed": "FAILED", "skipped": "skipped", "pending": "not reached"}
     tally = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
     if results.timed:
-        return f"Timed on {results.device.name}. Cases: {tally}."
+        return f"Timed on {results.device.name}, {_tuning(results)}. Cases: {tally}."
     return (
         "Nothing was timed. This run checks the kernels under Triton's interpreter on shrunken cases, and compiles the "
         f"full-size plans for {results.device.name}. Cases: {tally}."
     )
+
+
+def _tuning(results: Results) -> str:
+    plans = [case.plan for case in results.cases if case.plan and not case.sweep]
+    tuned = sum(plan.is_tuned for plan in plans)
+    return "untuned" if not tuned else "tuned" if tuned == len(plans) else f"tuned in {tuned} of {len(plans)} workloads"
 
 
 def provenance(results: Results) -> list[str]:
@@ -71,8 +77,10 @@ def caveats(results: Results) -> list[str]:
     cases = _targets.workloads(results)
     if not results.timed or not cases:
         return []
-    tuned = sum(bool(case.plan and case.plan.is_tuned) for case in cases)
-    notes = [f"tritonops used a tuned configuration in {tuned} of {len(cases)} workloads."]
+    notes = []
+    versions = {run.started: run.versions for run in (*results.earlier_runs, results.run)}
+    if older := sum(versions.get(results.run_of(case)) != results.versions for case in cases):
+        notes.append(f"tritonops was timed with other sources or versions in {older} of {len(cases)} workloads.")
     for name in RIVALS:
         taken = [(case.measurements[name], case) for case in cases if name in case.measurements]
         missing = Counter(one.status for one, _ in taken if not one.time) + Counter(
@@ -85,7 +93,7 @@ def caveats(results: Results) -> list[str]:
             notes.append(f"{LABELS[name]} has a time in {len(cases) - missing.total()} workloads ({reasons}).")
         if apart := sum(bool(one.time) and one.run != case.measurements[OURS].run for one, case in taken):
             notes.append(
-                f"{LABELS[name]} was timed in an earlier run than tritonops in {apart} of {len(cases)} workloads."
+                f"{LABELS[name]} was timed in another run than tritonops in {apart} of {len(cases)} workloads."
             )
     return notes
 

@@ -124,11 +124,11 @@ class Verdict:
 _CORE = _families(*CORE_FAMILIES)
 _FLOOR, _COMPILED = "Share of copy bandwidth, 64 MB and more", "Speed-up over the better torch.compile"
 CORE = (
-    Target(_FLOOR, _CORE, large_share_of_floor, 0.9, percent=True),
+    Target(_FLOOR, _CORE, large_share_of_floor, 0.95, percent=True),
     Target(_FLOOR, _CORE, large_share_of_floor, 0.75, every_case=True, percent=True),
     Target("Speed-up over eager PyTorch", _CORE, over_eager, 3),
     Target("Speed-up over eager PyTorch", _CORE, over_eager, 1, every_case=True),
-    Target(_COMPILED, _CORE, over_compile, 1.3),
+    Target(_COMPILED, _CORE, over_compile, 1.45),
     Target(_COMPILED, _CORE, over_compile, 0.97, every_case=True),
     Target("Untuned time over tuned", _CORE, over_untuned, 1.1, at_most=True),
     Target("Wall time over eager PyTorch's, under 1 MB", _CORE, _tiny_wall, 1.5, every_case=True, at_most=True),

@@ -42,7 +42,7 @@ def run(jobs: Sequence[Job], processes: int, deadline: float, log: Path) -> Gene
     quiet = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
     def work(lane: tuple[Remote, Remote], job: Job) -> Case:
-        (compiler, checker), (workload, case) = lane, job
+        (compiler, checker), workload, case = lane, job.workload, job.case
         if time.monotonic() > deadline:
             return replace(case, status="skipped", reason=OUT_OF_BUDGET)
         try:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import _vae
+
 Built = tuple[nn.Module, Tensor]
 
 
@@ -32,6 +34,13 @@ def _convnext_v2(small: bool) -> Built:
         model = timm.create_model("convnextv2_tiny", depths=(1, 1, 1, 1), dims=(8, 16, 16, 24), num_classes=10)
         return model, torch.randn(2, 3, 64, 64)
     return timm.create_model("convnextv2_tiny"), torch.randn(64, 3, 224, 224)
+
+
+def _plain_vae_decoder(small: bool) -> Built:
+    """From a latent to one 1024 x 1024 image, as for SDXL."""
+    if small:
+        return _vae.decoder((16, 8), blocks=1, groups=4), torch.randn(1, 4, 6, 6)
+    return _vae.decoder((512, 512, 256, 128), blocks=3, groups=32), torch.randn(1, 4, 128, 128)
 
 
 def _vae_decoder(small: bool) -> Built:
@@ -76,6 +85,7 @@ def _llama_block(small: bool) -> Built:
 
 
 MODELS = {
+    "vae_decoder": Model("torch", torch.bfloat16, _plain_vae_decoder),
     "resnet50": Model("timm", torch.float16, _resnet50),
     "convnextv2_tiny": Model("timm", torch.float16, _convnext_v2),
     "sd_vae_decoder": Model("diffusers", torch.bfloat16, _vae_decoder),

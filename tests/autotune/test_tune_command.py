@@ -14,6 +14,7 @@ from tritonops.autotune._cli import main
 from tuning_support import HERE, TARGET, Clock, cache_dir, case, clock, entry_for, workload  # noqa: F401
 
 from tritonops._configs import store
+from tritonops._configs.table import Table
 from tritonops._runtime.planning import Request
 from tritonops._tuning import search as _search
 from tritonops._tuning import workloads
@@ -67,15 +68,15 @@ def test_run_compares_saves_logs_and_does_not_repeat_itself(clock, tune, calls, 
     assert "Tuning 1 case on" in tune("run", "--workloads", calls, "--filter", "c", "--retune")
 
 
-def test_a_rerun_goes_on_after_ctrl_c(clock, tune, calls, monkeypatch):
+def test_a_rerun_goes_on_after_ctrl_c(clock, tune, calls, tmp_path, monkeypatch):
     def interrupt(search):
         if search.workload.name == "b":
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         before_each_search(patch, interrupt)
-        assert "interrupted" in tune("run", "--workloads", calls, status=130)
-    assert stored() == ["a"]
+        assert "interrupted" in tune("run", "--workloads", calls, "--export", tmp_path / "export", status=130)
+    assert stored() == [entry.name for entry in Table.read(tmp_path / "export").entries.values()] == ["a"]
     assert "Tuning 2 cases on" in tune("run", "--workloads", calls)
     assert stored() == ["a", "b", "c"]
 

@@ -1,6 +1,7 @@
 """What the benchmark runs: the rivals' formulas, shrunken cases, sweeps, their order, and the floor."""
 
 import dataclasses
+import math
 import re
 
 import pytest
@@ -9,15 +10,15 @@ from cases import FIRST_OF_OP
 from support import assert_close, call, listed, randn
 from tritonops.bench import _cases, _rivals
 from tritonops.bench._eager import FORMULAS, NotApplicable, formula
-from tritonops.bench._inspection import floor_bytes
+from tritonops.bench._floor import floor_bytes
 from tritonops.bench._shrink import elements, shrink
 
-from tritonops._core.target import TARGETS
 from tritonops._integration.operator import OPERATORS
 from tritonops._tuning import workloads as _workloads
 
 SHIPPED = {workload.name: workload for workload in _workloads.load()}
-H100, L2 = TARGETS["h100"], 50 << 20
+L2 = 50 << 20
+UNTRACKED = {"running_mean": None, "running_var": None}
 IMAGE = (2, 6, 7, 9)
 SPELLINGS = {
     "lrn by width": lambda: call("local_response_norm", randn(*IMAGE), 3, 0.3, region="width"),
@@ -114,14 +115,32 @@ def test_optional_rivals(rival, name):
         assert_close(got, want, 0.05)
 
 
-def test_the_floor_counts_a_second_read_only_where_neither_the_chip_nor_l2_holds_the_input():
-    def reads(name):
-        request = SHIPPED[name].request(target=H100)
-        return round(floor_bytes(request, L2) / request.given["input"].nbytes) - 1
-
-    small_split = SHIPPED["gn_poolformer_g1"].request(target=H100)
-    assert small_split.schedule(small_split.candidates()[0]).reread_bytes
-    assert [reads(name) for name in ("rms_cudnn_8192", "gn_poolformer_g1", "gn_sglang_video")] == [1, 1, 2]
+@pytest.mark.parametrize(
+    ("op", "shape", "layout", "args", "reads"),
+    [
+        ("rms_norm", [4096, 131072], None, {"normalized_shape": [131072]}, 1),
+        ("layer_norm", [2, 5 << 20], None, {"normalized_shape": [5 << 20]}, 2),
+        ("layer_norm", [2, (5 << 20) - 1], None, {"normalized_shape": [(5 << 20) - 1]}, 1),
+        ("group_norm", [1, 128, 512, 512], None, {"num_groups": 32}, 1),
+        ("group_norm", [1, 128, 512, 512], "channels_last", {"num_groups": 32}, 2),
+        ("group_norm", [64, 128, 64, 64], "channels_last", {"num_groups": 32}, 1),
+        ("instance_norm", [2, 32, 128, 128, 128], None, {}, 1),
+        ("instance_norm", [2, 64, 64, 64, 64], "channels_last", {}, 2),
+        ("batch_norm", [64, 128, 64, 64], "channels_last", {"training": True} | UNTRACKED, 2),
+        ("batch_norm", [64, 128, 64, 64], None, {"training": True} | UNTRACKED, 1),
+        ("batch_norm", [64, 128, 64, 64], "channels_last", {name: {"shape": [128]} for name in UNTRACKED}, 1),
+        ("global_response_norm", [1, 128, 512, 512], None, {}, 2),
+        ("mean_variance_norm", [64, 2, 512, 512], None, {"dims": [0, -2, -1]}, 2),
+        ("softmax", [2, 1 << 23], None, {"dim": -1}, 2),
+        ("normalize", [1 << 23, 2], None, {}, 1),
+        ("adaptive_avg_pool2d", [1, 1, 4096, 4096], None, {"output_size": 1}, 1),
+    ],
+)
+def test_the_floor_counts_a_second_read_from_a_fifth_of_l2_whatever_the_plan(op, shape, layout, args, reads):
+    input = {"shape": shape, "dtype": "float16", "layout": layout}
+    request = _workloads.parse({"name": "a", "op": op, "input": input, "args": args}).request()
+    request.problem = None
+    assert floor_bytes(request, L2) - request.bytes_moved() == (reads - 1) * 2 * math.prod(shape)
 
 
 def test_sweeps_span_the_sizes():

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
@@ -12,11 +12,12 @@ pytest.importorskip("rich")
 pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
-from tritonops.bench import _results, _run, _untimed
+from tritonops.bench import _provenance, _results, _run, _untimed
 from tritonops.bench._cli import main
-from tritonops.bench._results import Measurement
+from tritonops.bench._results import Measurement, Plan
 
-SCRIPT = Path(__file__).parents[2] / "bench/gpu.sh"
+from tritonops._tuning.workloads import parse
+
 ROWS = {"name": "rows", "op": "rms_norm", "input": {"shape": [4096, 512], "dtype": "bfloat16"}}
 ROWS["args"] = {"normalized_shape": [512], "activation": "silu"}
 
@@ -120,21 +121,69 @@ def test_a_file_in_place_of_the_folder_is_named(bench, tmp_path, capsys):
     assert f"{tmp_path / 'out'}: File exists" in capsys.readouterr().err
 
 
-@pytest.mark.exhaustive
-def test_the_gpu_script_merges_a_second_stage_into_the_first(tmp_path):
-    for name in ("ln_gpt2_decode", "rms_qwen3_k_decode"):
-        command = [SCRIPT, "--rehearse", "out", "bench", "--filter", name]
-        subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable}, check=True)
-    assert [case.name for case in _results.load(tmp_path / "out").cases] == ["ln_gpt2_decode", "rms_qwen3_k_decode"]
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {
-        "log.txt",
-        "report.html",
-        "results.json",
-        "summary.md",
-    }
+@pytest.fixture
+def two_at_a_time(monkeypatch):
+    """Finishes two cases, and is then interrupted. Lists the names of those finished."""
+    finished = []
+
+    def run(jobs, *_):
+        for job in jobs[:2]:
+            finished.append(job.case.name)
+            config = str(parse(ROWS).request(target=_untimed.TARGET).candidates()[0])
+            plan = Plan(config, "heuristic", config, [], 1, 1, 1, 1, 0)
+            yield replace(job.case, plan=plan).concluded({"tritonops": Measurement("ok")})
+        if jobs[2:]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_untimed, "run", run)
+    return finished
 
 
-def test_the_gpu_script_refuses_an_unknown_stage(tmp_path):
-    done = subprocess.run([SCRIPT, tmp_path / "out", "benchmarks"], capture_output=True, text=True)
-    assert done.returncode == 2 and "usage" in done.stderr
-    assert not (tmp_path / "out").exists()
+def test_resuming_runs_each_case_once_although_the_folder_is_emptied(bench, two_at_a_time, tmp_path):
+    cases = [ROWS | {"name": name} for name in "abcde"]
+    assert bench(cases) == 130
+    (tmp_path / "out").rename(tmp_path / "kept")
+    assert [bench(cases, "--resume", str(tmp_path / "kept")) for _ in range(3)] == [130, 0, 0]
+    assert two_at_a_time == list("abcde")
+    assert [case.status for case in _results.load(tmp_path / "out").cases] == ["ok"] * 5
+
+
+def test_resuming_leaves_out_the_results_of_another_device(bench, two_at_a_time, tmp_path, capsys):
+    assert bench([ROWS]) == 0
+    (tmp_path / "other.json").write_text((tmp_path / "out/results.json").read_text().replace("H100", "H900"))
+    (tmp_path / "out/results.json").unlink()
+    assert bench([ROWS], "--resume", str(tmp_path / "other.json")) == 0
+    assert two_at_a_time == ["rows", "rows"]
+    assert "left out: runs on different devices" in capsys.readouterr().out
+
+
+def test_a_long_run_saves_a_bounded_number_of_times_and_loses_nothing(bench, tmp_path, monkeypatch):
+    def run(jobs, *_):
+        yield from (job.case.concluded({"tritonops": Measurement("ok")}) for job in jobs[:-1])
+        raise KeyboardInterrupt
+
+    saves = []
+    monkeypatch.setattr(_untimed, "run", run)
+    monkeypatch.setattr(_run, "_MAX_SAVES", 3)
+    monkeypatch.setattr(_run, "save", lambda *args: saves.append(_results.save(*args)))
+    assert bench([ROWS | {"name": str(i)} for i in range(30)]) == 130
+    assert len(saves) <= 3 + 2
+    assert sum(case.status == "ok" for case in _results.load(tmp_path / "out").cases) == 29
+
+
+def test_an_installed_copy_names_the_commit_of_its_clone_until_that_moves_on(tmp_path, monkeypatch):
+    clone, site = tmp_path / "a clone", tmp_path / "site"
+    for library in (clone / "tritonops", site / "tritonops", site / "tritonops/bench"):
+        library.mkdir(parents=True)
+        (library / "__init__.py").write_text("one = 1")
+    (site / "tritonops-1.dist-info").mkdir()
+    (site / "tritonops-1.dist-info/direct_url.json").write_text(json.dumps({"url": clone.as_uri(), "dir_info": {}}))
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(_provenance, "LIBRARY", site / "tritonops")
+    monkeypatch.delenv("TRITONOPS_COMMIT", raising=False)
+    git = ["git", "-C", clone, "-c", "user.name=A", "-c", "user.email=a@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "One"], ["rev-parse", "HEAD"]):
+        head = subprocess.run([*git, *command], check=True, capture_output=True, text=True).stdout
+    assert _provenance.commit() == head[:12]
+    (clone / "tritonops/__init__.py").write_text("one = 2")
+    assert _provenance.commit() is None

@@ -2,7 +2,9 @@
 
 import base64
 import html.parser
+import itertools
 import json
+import random
 import re
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -13,11 +15,18 @@ pytest.importorskip("rich")
 pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
-from tritonops.bench import _results, _targets
+from tritonops.bench import _results, _tables, _targets
+from tritonops.bench._cases import Job
 from tritonops.bench._cli import main
+from tritonops.bench._merging import merge
 from tritonops.bench._results import Case, Device, Kernel, Measurement, Plan, Results, Time
+from tritonops.bench._resuming import remaining
+
+from tritonops._core.target import TARGETS
+from tritonops._tuning.workloads import parse
 
 MONDAY, TUESDAY = "2030-01-07T09:00:00+00:00", "2030-01-08T09:00:00+00:00"
+WEDNESDAY = "2030-01-09T09:00:00+00:00"
 ODD_NAME = "<b>x</b> | [red]$a^$ *y* & 漢"
 
 
@@ -82,7 +91,7 @@ def test_each_target_is_worked_out_over_its_own_cases():
         (0.64, "missed"),
         (2.0, "missed"),
         (0.5, "missed"),
-        (1.4, "met"),
+        (1.4, "missed"),
         (0.98, "met"),
         (1.2, "missed"),
         (2.0, "missed"),
@@ -157,15 +166,70 @@ def test_merging_keeps_the_rivals_and_takes_our_latest_times(saved, tmp_path):
     ]
     assert (merged.started, [run.started for run in merged.earlier_runs]) == (TUESDAY, [MONDAY])
     summary = (tmp_path / "both/summary.md").read_text()
-    assert "torch.compile was timed in an earlier run than tritonops in 1 of 3 workloads" in summary
+    assert "torch.compile was timed in another run than tritonops in 1 of 3 workloads" in summary
 
 
 def test_merging_drops_what_no_longer_holds():
     first = results(case("now wrong", tritonops=10, eager=20), case("now another", tritonops=10, eager=20))
     wrong = case("now wrong").concluded({"tritonops": Measurement("wrong")})
     another = replace(case("now another", tritonops=5), call="rms_norm(...)")
-    wrong, another = _results.merge([first, results(wrong, another, started=TUESDAY)]).cases
+    another, wrong = merge([first, results(wrong, another, started=TUESDAY)]).cases
     assert (wrong.status, wrong.time("tritonops"), another.time("eager")) == ("wrong", None, None)
+
+
+def test_a_late_merge_of_tuesdays_fault_still_beats_mondays_success():
+    monday = results(case("a", tritonops=10))
+    tuesday = results(case("a").concluded({"tritonops": Measurement("wrong", run=TUESDAY)}), started=TUESDAY)
+    wednesday = results(case("b", run=WEDNESDAY, tritonops=1), started=WEDNESDAY)
+    assert [one.status for one in merge([merge([monday, wednesday]), tuesday]).cases] == ["wrong", "ok"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_merge_is_the_same_in_any_order_and_grouping(seed):
+    pick = random.Random(seed).choice
+
+    def attempt(name, day):
+        made = case(name, run=day, tritonops=pick([1, 2]), **{pick(["eager", "compile"]): pick([None, 3, 4])})
+        return replace(made, status=pick(["ok", "ok", "wrong", "skipped", "pending"]), call=pick(["f(1)", "f(2)"]))
+
+    days = [pick([MONDAY, TUESDAY, WEDNESDAY]) for _ in range(4)]
+    parts = [results(*(attempt(name, day) for name in pick(["a", "ab", "ba"])), started=day) for day in days]
+    whole = merge(parts)
+    for a, b, c, d in itertools.permutations(parts):
+        assert merge([merge([merge([a, b]), c]), d]) == merge([merge([a, b]), merge([c, d])]) == whole
+    assert merge([whole, *parts]) == whole
+
+
+def test_resuming_takes_what_is_missing_first_and_then_what_is_oldest():
+    call = {"op": "softmax", "input": {"shape": [8, 8], "dtype": "float16"}, "args": {"dim": 1}}
+    names = ["done", "retuned", "old code", "old torch", "no compile", "new"]
+    jobs = [Job.of(parse(call | {"name": name}))._replace(rivals=("eager", "compile")) for name in names]
+    config = str(jobs[0].workload.request(target=TARGETS["h100"]).candidates()[0])
+
+    def timed(name, day, config=config, **rivals):
+        made = case(name, run=day, tritonops=1, **({"eager": 2, "compile": 2} | rivals))
+        return replace(made, call=jobs[0].case.call, plan=replace(made.plan, config=config))
+
+    now = {"torch": "2", "sources": "b"}
+    latest = [timed("done", WEDNESDAY), timed("retuned", WEDNESDAY, "x"), timed("no compile", WEDNESDAY, compile=None)]
+    earlier = [
+        replace(results(timed("old torch", MONDAY)), versions=now | {"torch": "1"}),
+        replace(results(timed("old code", TUESDAY), started=TUESDAY), versions=now | {"sources": "a"}),
+        replace(results(*latest, started=WEDNESDAY), versions=now),
+    ]
+    assert [(job.case.name, job.rivals) for job in remaining(jobs, merge(earlier), now, TARGETS["h100"])] == [
+        ("new", ("eager", "compile")),
+        ("old torch", ("eager", "compile")),
+        ("no compile", ("compile",)),
+        ("old code", ()),
+        ("retuned", ()),
+    ]
+
+
+@pytest.mark.parametrize(("tuned", "said"), [(0, "untuned"), (1, "tuned in 1 of 2 workloads"), (2, "tuned")])
+def test_the_headline_says_whether_a_run_is_tuned(tuned, said):
+    cases = [case(str(i), source="cache" if i < tuned else "heuristic", tritonops=1) for i in range(2)]
+    assert f"Timed on Pretend GPU, {said}. " in _tables.headline(results(*cases))
 
 
 @pytest.mark.parametrize(
@@ -250,4 +314,14 @@ def test_compare_of_untimed_runs_sees_a_new_spill(saved):
 def test_the_file_has_the_documented_top_level(saved):
     with open(saved(results(case("a")))) as file:
         document = json.load(file)
-    assert list(document) == ["version", "timed", "device", "started", "versions", "commit", "earlier_runs", "cases"]
+    assert list(document) == [
+        "version",
+        "timed",
+        "device",
+        "started",
+        "versions",
+        "commit",
+        "earlier_runs",
+        "superseded",
+        "cases",
+    ]

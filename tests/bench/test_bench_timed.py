@@ -1,5 +1,6 @@
 """A timed run from end to end. Without a GPU the kernels are interpreted, and the readings are made up here."""
 
+import contextlib
 import io
 import math
 import os
@@ -8,6 +9,7 @@ from typing import ClassVar
 import filelock
 import pytest
 import torch
+import triton
 
 pytest.importorskip("rich")
 pytest.importorskip("jinja2")
@@ -17,8 +19,10 @@ from rich.console import Console
 from tritonops.bench import _results, _rivals, _run, _station
 from tritonops.bench._cases import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
 from tritonops.bench._cli import main
+from tritonops.bench._eager import NotApplicable
 from tritonops.bench._meter import Meter
 from tritonops.bench._results import Device, Plan, Time
+from tritonops.bench._turns import Turns
 
 import tritonops
 from tritonops._testing import interpreter
@@ -87,7 +91,8 @@ def arrive():
 
 
 def run(folder, jobs, rivals=("eager",), budget=math.inf):
-    _run.run(jobs, folder, Console(file=io.StringIO()), PretendMeter(), rivals, 1, budget)
+    jobs = [job._replace(rivals=rivals) for job in jobs]
+    _run.run(jobs, _run.Settings(folder, PretendMeter(), 1, budget), Console(file=io.StringIO()))
     return {case.name: case for case in _results.load(folder).cases}
 
 
@@ -182,12 +187,25 @@ def test_inductor_measures_only_while_it_holds_the_lock(tmp_path, monkeypatch):
 
     for method in ("benchmark", "benchmark_gpu"):
         monkeypatch.setattr(benchmarker, method, is_locked)
-    monkeypatch.setattr(_rivals, "compiled", lambda function, mode: function)
-    station = object.__new__(_station.Station)  # without the settings that it makes for its whole process
-    station._meter, station._lock, station._waited = PretendMeter(), filelock.FileLock(tmp_path / "lock"), 0.0
-    station._start_inductor()
+    Turns(tmp_path / "lock").include_inductor()
     assert [benchmarker.benchmark(), benchmarker.benchmark_gpu(), benchmarker.benchmark()] == [True] * 3
     assert not is_locked()
+
+
+@pytest.mark.parametrize("launcher", ["flag_gems.ops.batch_norm", "torch.nn.functional", None])
+def test_a_rival_counts_only_if_its_own_package_launched_a_kernel(launcher):
+    hook = triton.knobs.runtime.launch_enter_hook
+    outcome = contextlib.nullcontext() if "gems" in str(launcher) else pytest.raises(NotApplicable, match="FlagGems")
+    with outcome, _rivals.requiring_own_kernels("flaggems"):
+        if launcher:
+            eval("hook(None)", {"__name__": launcher, "hook": hook})
+    assert not hook.calls
+
+
+def test_torch_compile_has_no_time_where_it_is_switched_off():
+    function = _rivals.compiled(torch.neg, "default")
+    with torch.compiler.set_stance("force_eager"), pytest.raises(NotApplicable, match="switched off"):
+        function(input=torch.ones(2))
 
 
 @pytest.mark.gpu

@@ -1,0 +1,53 @@
+"""Adds what a GPU run left in a folder to a checkout, where the next run finds it: `bench/gpu.sh FOLDER keep`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tritonops._configs.store import slug
+from tritonops._configs.table import Table
+from tritonops._core.files import read_json, write_atomically
+
+from . import _models, _results
+from ._merging import merge
+
+TUNED = "tuned.json"
+
+
+def keep(folder: Path, checkout: Path) -> Iterator[Path]:
+    """Yields each file that it has written."""
+
+    def place(*parts: str) -> Path:
+        path = checkout.joinpath(*parts)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    if (folder / _results.RESULTS).exists():
+        results = _results.load(folder)
+        path = place("bench/results", slug(results.device.name) if results.timed else "untimed", _results.RESULTS)
+        _results.save(merge([results, _results.load(path)]) if path.exists() else results, path)
+        yield path
+    if (folder / TUNED).exists():
+        table = Table.read(folder / TUNED)
+        path = place("tritonops/_configs/tables", f"{slug(table.device)}.json")
+        earlier = Table.read(path).entries if path.exists() else {}
+        Table(table.device, (earlier | table.entries).values()).write(path)
+        yield path
+    if (folder / _models.FILE).exists():
+        document = read_json(folder / _models.FILE)
+        # A file to a model, since only variants from one run compare fairly.
+        for model in dict.fromkeys(row["model"] for row in document["results"] if "median_ms" in row):
+            rows = [row for row in document["results"] if row["model"] == model]
+            path = place("bench/results", slug(document["device"]), f"{slug(model)}-{slug(document['layout'])}.json")
+            write_atomically(path, json.dumps(document | {"results": rows}, indent=1) + "\n")
+            yield path
+
+
+if __name__ == "__main__":
+    try:
+        print("\n".join(f"Kept {path}" for path in keep(*map(Path, sys.argv[1:]))) or "There is nothing to keep")
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
