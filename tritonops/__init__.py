@@ -38,6 +38,7 @@ from ._ops.pool.sliding import (
 )
 from ._ops.pool.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 from ._patch.walk import patch, unpatch
+from ._runtime.invariance import batch_invariant
 from ._tuning.blocks import record, tuning
 
 __version__ = "0.1.0"
@@ -56,6 +57,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "backend",
+    "batch_invariant",
     "batch_norm",
     "channel_layer_norm",
     "conv2d",

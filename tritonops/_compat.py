@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from triton.runtime import driver
+
+T = TypeVar("T")
 
 # Every eager call asks these. Their public forms, where there are any, are Python wrappers at several times the cost.
 any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -44,19 +46,45 @@ def is_next_the_device(raw_keys: int) -> bool:
     return below.highestPriorityTypeId() in (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
+def runs_at_trace_time(function: Callable[[], T]) -> Callable[[], T]:
+    """`torch.compiler.assume_constant_result`, which imports all of Dynamo to set this one attribute."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def schema_of(overload: Any) -> torch.FunctionSchema:
     """An overload has no public way to name its arguments."""
     return overload._schema
 
 
-def register_sharding(overload: Any, strategies: Callable[..., Any]) -> None:
-    """DTensor caches its decisions, and its public decorator leaves arguments such as `dims` out of their key."""
-    from torch.distributed.tensor import DTensor, _op_schema, experimental  # too slow to import up front
+def register_sharding(overload: Any, placements: Callable[..., Iterable[tuple[list[Any], list[Any]]]]) -> None:
+    """DTensor's public decorator, with two faults mended.
 
-    experimental.register_sharding(overload)(strategies)
+    It leaves arguments such as `dims` out of the key of its cached decisions. And it gathers a dim that is shorter than
+    the mesh, where torch's own norms leave each shard where it is.
+    """
+    from torch.distributed.tensor import DTensor, _dtensor_spec, _op_schema, experimental  # too slow to import up front
+    from torch.distributed.tensor._ops.utils import generate_redistribute_costs
+
+    experimental.register_sharding(overload)(lambda *fields: list(placements(*fields)))
     propagator = DTensor._op_dispatcher.sharding_propagator
-    keyed_by_all = _op_schema.RuntimeSchemaInfo(static_argnum=1)
-    propagator.register_op_strategy(overload, propagator.op_strategy_funcs[overload], keyed_by_all)
+    usual = propagator.op_strategy_funcs[overload]
+
+    def strategy(call: Any) -> Any:
+        found, tensors = usual(call), call.args_strategy
+        fields = [a.strategies[0].output_spec if isinstance(a, _op_schema.OpStrategy) else a for a in call.args_schema]
+        rules = {inputs[0]: (*results, *filter(None, inputs)) for results, inputs in placements(*fields)}
+        if all(placement in rules for placement in fields[0].placements):
+            columns = zip(*map(rules.get, fields[0].placements), strict=True)
+            specs = [_dtensor_spec.DTensorSpec(fields[0].mesh, column) for column in columns]
+            results, inputs = specs[: -len(tensors)], specs[-len(tensors) :]
+            for spec, tensor in zip(inputs, tensors, strict=True):
+                spec.tensor_meta = tensor.strategies[0].output_spec.tensor_meta
+            costs = list(map(generate_redistribute_costs, tensors, inputs))
+            found.strategies.append(_op_schema.OpSpec(tuple(results) if results[1:] else results[0], inputs, costs))
+        return found
+
+    propagator.register_op_strategy(overload, strategy, _op_schema.RuntimeSchemaInfo(static_argnum=1))
 
 
 def chosen_driver() -> Any:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._core.activation import Activation
+from ._core.fused import PROLOGUE, Fused
 from ._integration.definition import autocast_to_float32
+from ._integration.operator import OPERATORS
 from ._kernels.common.epilogue import accumulator
 from ._ops.checks import require_rank, require_shape
-from ._ops.norm.fusions import Fusions
-from ._ops.norm.norms import moments, standardize
+from ._ops.norm.norms import moments, standardize, summed
 
 __all__ = ["group_norm"]
+
+_OF_SUM = ("return_sum", "sum_out")
 
 
 def group_norm(
@@ -27,20 +29,15 @@ def group_norm(
     eps: float = 1e-5,
     *,
     group: dist.ProcessGroup | None = None,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Any:
     """This rank's part of `tritonops.group_norm` over an image or video whose positions are split across `group`.
 
     `input` is the local shard. Every rank has the same samples and channels, and any number of positions, even none.
     The ranks exchange three numbers for each sample and group, in one collective.
     """
-    Fusions(input, pre_add, return_sum, post_mul, post_add, activation)  # validates them
+    last_step = OPERATORS["standardize"].definition
+    last_step.validate(last_step.bind((input,), dict(keywords)))  # now, and not once the other ranks are waiting
     require_rank(input, 3)
     samples, channels, *positions = input.shape
     if not isinstance(num_groups, int) or num_groups <= 0 or channels % num_groups != 0:
@@ -48,18 +45,21 @@ def group_norm(
     require_shape((channels,), weight=weight, bias=bias)
     if dist.get_rank(group) < 0:
         raise ValueError(f"group must include the calling rank, {dist.get_rank()}")
-    dtypes: dict[str, Any] = {"input": input, "pre_add": pre_add, "out": out, "out_dtype": out_dtype}
+    after: dict[str, Any] = {name: value for name, value in keywords.items() if name not in (*PROLOGUE, *_OF_SUM)}
     if input.is_cuda and torch.is_autocast_enabled("cuda"):
-        autocast_to_float32(dtypes)
+        arguments = {"input": input, **keywords}
+        autocast_to_float32(arguments)
+        after["out_dtype"] = arguments.get("out_dtype")
 
-    s = input if pre_add is None else input + pre_add
+    s = summed(input, keywords)
     mean, var = _moments_over_ranks(s.detach().unflatten(1, (num_groups, channels // num_groups)), group)
     ones = [1] * len(positions)
     mean, var = (m.repeat_interleave(channels // num_groups, 1).view(samples, channels, *ones) for m in (mean, var))
     weight, bias = (None if p is None else p.view(channels, *ones) for p in (weight, bias))
-    fused: dict[str, Any] = {"post_mul": post_mul, "post_add": post_add, "activation": activation}
-    y = standardize(s, mean, var, weight, bias, eps, out=out, out_dtype=dtypes["out_dtype"], **fused)
-    return (y, s) if return_sum else y
+    y = standardize(s, mean, var, weight, bias, eps, **after)
+    if (sum_out := keywords.get("sum_out")) is not None:
+        s = sum_out.copy_(s)
+    return (y, s) if keywords.get("return_sum") else y
 
 
 def _moments_over_ranks(grouped: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:

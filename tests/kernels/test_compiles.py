@@ -20,7 +20,7 @@ def compiler():
 
 
 def compile_all(compiler, case, gpu, every):
-    target = replace(TARGETS[gpu], overlaps_launches=gpu == "b200")  # so that both forms are compiled
+    target = replace(TARGETS[gpu], dependent_launch=gpu == "b200")  # so that both forms are compiled
     request = case.build().request(target)
     configs = request.candidates()
     if not every:

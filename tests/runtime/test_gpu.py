@@ -36,7 +36,7 @@ def test_overlapped_launches_wait_for_their_inputs(layout, captured):
     """A chain of in-place calls, each reusing the scratch memory of the last, gives the bits of separate ones."""
     x, weight = layout(randn(2, 320, 64, 64)), randn(320)
 
-    target = replace(target_of(x.device), overlaps_launches=True)
+    target = replace(target_of(x.device), dependent_launch=True)
     if target.backend != "cuda" or target.arch < 90:
         pytest.skip("needs Hopper or newer")
 

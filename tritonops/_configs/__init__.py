@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .._core.schedule import Config
 from . import store
-from .keys import Key
-
-if TYPE_CHECKING:
-    from .._runtime.planning import Request
+from .keys import Key, Request
 
 
 class Choice(NamedTuple):

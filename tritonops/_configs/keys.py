@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from .._core.activation import parse_activation
+from .._core.fused import OPERANDS
 from .._core.geometry import View
+from .._core.schedule import Config, Problem
+from .._core.target import Target
 
-if TYPE_CHECKING:
-    from .._runtime.planning import Request
+_MAY_BROADCAST = (*OPERANDS, "other", "mean", "var")
+_SHOWN_BY_RESULTS = ("out", "out_dtype", "dtype", "sum_out")
 
-_MAY_BROADCAST = ("pre_mul", "pre_add", "post_mul", "post_add", "other", "mean", "var")
-_SHOWN_BY_RESULTS = ("out", "out_dtype", "dtype")
+
+class Request(Protocol):
+    """What a lookup needs to know of a call."""
+
+    op: str
+    arguments: dict[str, Any]
+    options: dict[str, Any]  # the default of each argument that is no real number
+    given: dict[str, View]
+    results: list[View]
+    target: Target
+
+    @property
+    def problem(self) -> Problem: ...
+
+    def candidates(self) -> list[Config]: ...
 
 
 class Key(NamedTuple):
@@ -44,21 +60,17 @@ def _log(size: int) -> float:
 
 
 def _call(request: Request) -> str:
-    from .._integration.operator import OPERATORS  # which imports the planner, and so this module
-
-    definition, result = OPERATORS[request.op].definition, request.results[0]
-    parts = []
-    for name in definition.names:
-        value = request.arguments[name]
+    result, parts = request.results[0], []
+    for name, value in request.arguments.items():
         if name in _SHOWN_BY_RESULTS:
             continue
         if name in request.given:
             view = request.given[name]
             parts.append(f"{name}={_layout(view)}{' broadcast' * (name in _MAY_BROADCAST and _repeats(view, result))}")
-        elif float not in definition.spellings[name].types:
+        elif name in request.options:
             # Defaults are left out, so that keys outlive the addition of an argument.
             pooled = name == "stride" and "kernel_size" in request.arguments
-            default = request.arguments["kernel_size"] if pooled else definition.defaults.get(name)
+            default = request.arguments["kernel_size"] if pooled else request.options[name]
             option = _option(name, value)
             if option not in (None, _option(name, default)):
                 parts.append(f"{name}={option}")

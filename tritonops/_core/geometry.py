@@ -83,7 +83,7 @@ class View:
         return self.numel and 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
     @property
-    def lanes(self) -> int:
+    def vector(self) -> int:
         """Elements in one 128-bit access."""
         return VECTOR_BYTES // self.dtype.itemsize
 

@@ -82,9 +82,9 @@ class Schedule:
     def launch(
         self, kernel: Any, grid: int | Sequence[int], tensors: Any, *args: Any, warps: int, stages: int = 1,
         registers: int | None = None,
-        overlapped: bool = False,
+        dependent: bool = False,
     ) -> None:  # fmt: skip
-        """`overlapped` lets the kernel start before the previous one ends: it must then call `await_previous`.
+        """`dependent` lets the kernel start before the previous one ends: it must then call `await_previous`.
 
         Told no number of `registers`, ptxas may save some by spilling, or by keeping fewer loads in flight.
         """
@@ -93,7 +93,9 @@ class Schedule:
         options: dict[str, Any] = {"num_warps": max(1, warps * 32 // self.target.warp_size), "num_stages": stages}
         if registers and self.target.backend == "cuda":
             options["maxnreg"] = min(registers, _REGISTER_FILE // (32 * warps))
-        if overlapped and self.target.overlaps_launches:
+        if self.target.batch_invariant:  # which products join a sum differs from one kernel to the next
+            options["enable_fp_fusion"] = False
+        if dependent and self.target.dependent_launch:
             options["launch_pdl"] = True
         self.launches.append(Launch(kernel, (x, y, z), tensors, args, options))
 

@@ -14,8 +14,8 @@ from .._compat import chosen_driver
 
 # Read once, as Triton does: `triton.jit` decides at import whether a kernel is compiled or interpreted.
 INTERPRETING: bool = triton.knobs.runtime.interpret
-# Only hardware can show that overlapped launches are right, and they have run on none.
-_OVERLAP = os.environ.get("TRITONOPS_OVERLAP_LAUNCHES") == "1" and not INTERPRETING
+# Only hardware can show that dependent launches are right, and they have run on none.
+_DEPENDENT = os.environ.get("TRITONOPS_OVERLAP_LAUNCHES") == "1" and not INTERPRETING
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,14 @@ class Target:
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
     warp_size: int = 32
-    overlaps_launches: bool = False  # programmatic dependent launch
+    dependent_launch: bool = False  # whether a kernel may be set up while the one before it finishes
+    batch_invariant: bool = False  # whether a sample's bits must not depend on the size of its batch
 
 
 TARGETS = {
     "a100": Target("NVIDIA A100-SXM4-80GB", "cuda", 80, 108, 166_912),
-    "h100": Target("NVIDIA H100 80GB HBM3", "cuda", 90, 132, 232_448, overlaps_launches=_OVERLAP),
-    "h200": Target("NVIDIA H200", "cuda", 90, 132, 232_448, overlaps_launches=_OVERLAP),
+    "h100": Target("NVIDIA H100 80GB HBM3", "cuda", 90, 132, 232_448, dependent_launch=_DEPENDENT),
+    "h200": Target("NVIDIA H200", "cuda", 90, 132, 232_448, dependent_launch=_DEPENDENT),
     "b200": Target("NVIDIA B200", "cuda", 100, 148, 232_448),
     "mi300x": Target("AMD Instinct MI300X", "hip", "gfx942", 304, 65_536, warp_size=64),
 }
@@ -55,7 +56,7 @@ def target_of(device: torch.device) -> Target:
         capability,
         gpu.multi_processor_count,
         gpu.shared_memory_per_block_optin,
-        overlaps_launches=_OVERLAP and capability >= 90,
+        dependent_launch=_DEPENDENT and capability >= 90,
     )
 
 

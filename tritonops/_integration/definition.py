@@ -1,21 +1,64 @@
-"""An op's signature, and the rules that hold for every op: types, devices, `out`, `out_dtype` and autocast."""
+"""An op's signature and facts, and the rules that hold for every op: types, devices, destinations and autocast."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.target import Target
-from .._ops.checks import FLOATS
-from .._runtime.planning import Arguments, Call, Request
-from .schema import SPELLINGS
+from .._runtime.planning import Arguments, Call, Request, result_slot
+from .schema import FLOATS, SPELLINGS
 
-Autocast = Callable[[Arguments], None]
+Family = Literal[
+    "row norms", "channel norms", "other norms", "pooling", "elementwise", "matrix products", "dense convolution",
+    "depthwise convolution",
+]  # fmt: skip
+
+_OFF = {"bool": False, "float": 0.0}  # the default of a shared keyword, where it is not None
+
+
+class Sharding(NamedTuple):
+    """An op can run shard by shard along any dim but those that `spans` gives for its arguments and its rank."""
+
+    spans: Callable[[Arguments, int], Collection[int]]
+    by_channel: bool = False  # its parameters lie along dim 1, and do not broadcast from the last
+    needs_channels: bool = False  # it refuses a shard that is empty along the dim before those
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of an op beside its signature."""
+
+    family: Family | Callable[[Arguments], Family]  # in reports
+    sharding: Sharding | None = None
+    module: type[torch.nn.Module] | None = None  # torch's that makes this call
+    autocast: Callable[[Arguments], None] | None = None  # rewrites the arguments under CUDA autocast
+    results: int = 1  # that it always returns
+    traced: Callable[..., Any] | None = None  # takes the arguments and `op`, for effects that no functional op can have
+    settings: Callable[[], Hashable] | None = None  # reads the global state that the lowering depends on
+
+
+class Output(NamedTuple):
+    """One of the results that an op can have."""
+
+    into: str | None = None  # the argument that may receive it
+    flag: str | None = None  # the argument that asks for it; with none it is always returned
+
+    def is_returned(self, arguments: Arguments) -> bool:
+        return self.flag is None or bool(arguments[self.flag])
+
+    def destination(self, arguments: Arguments) -> str | None:
+        return self.into if self.into is not None and arguments[self.into] is not None else None
+
+
+# An op has one of these if it has the argument, after those that it always returns.
+_FURTHER = {"return_indices": Output(flag="return_indices"), "return_sum": Output("sum_out", "return_sum")}
 
 
 def autocast_to_float32(arguments: Arguments) -> None:
@@ -35,13 +78,29 @@ def autocast_to_half(arguments: Arguments) -> None:
 
 
 class Definition:
-    def __init__(self, body: Callable[..., Call], autocast: Autocast | None) -> None:
-        self.name, self.body, self.autocast = body.__name__, body, autocast
-        parameters = inspect.signature(body).parameters.values()
+    def __init__(self, body: Callable[..., Call], facts: Facts) -> None:
+        self.name, self.body, self.facts = body.__name__, body, facts
+        parameters = list(_parameters(body))
+        self.signature = inspect.Signature(parameters, return_annotation=Any)
         self.names = [p.name for p in parameters]
         self.positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.spellings = {p.name: SPELLINGS[p.annotation] for p in parameters}
+        self.outputs = [Output("out" if "out" in self.names else None), *[Output()] * (facts.results - 1)]
+        self.outputs += [output for name, output in _FURTHER.items() if name in self.names]
+        self._options = {
+            name: self.defaults.get(name) for name, spelling in self.spellings.items() if float not in spelling.types
+        }
+
+    @property
+    def replaces(self) -> Callable[..., Any] | None:
+        """torch's function of the same name, which takes the same arguments."""
+        return getattr(F, self.name, None) or getattr(torch, self.name, None)
+
+    def family(self, arguments: Arguments) -> Family:
+        """Of `arguments`, only the shapes and the options are read."""
+        family = self.facts.family
+        return family(self.defaults | arguments) if callable(family) else family
 
     def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
         """Every argument by name, in the signature's order. Unlike `inspect`, Dynamo can trace this."""
@@ -60,14 +119,13 @@ class Definition:
 
     def apply_autocast(self, arguments: Arguments) -> None:
         first = arguments[self.names[0]]
-        if self.autocast and isinstance(first, Tensor) and first.is_cuda and torch.is_autocast_enabled("cuda"):
-            self.autocast(arguments)
+        if self.facts.autocast and isinstance(first, Tensor) and first.is_cuda and torch.is_autocast_enabled("cuda"):
+            self.facts.autocast(arguments)
 
     def validate(self, arguments: Arguments) -> Call:
         try:
             self._check_types_and_devices(arguments)
-            call = self.body(**{name: arguments[name] for name in self.names})
-            return _redirect(call, arguments.get("out"), arguments.get("out_dtype"))
+            return self._directed(self.body(**{name: arguments[name] for name in self.names}), arguments)
         except (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
             if type(error).__module__ == "builtins":
                 error.args = (f"{self.name}: {error}",)
@@ -77,7 +135,10 @@ class Definition:
         """Validates a call of the public function without running it."""
         arguments = self.bind(args, kwargs)
         self.apply_autocast(arguments)
-        return Request(self.name, arguments, self.validate(arguments), target)
+        return self.bound_request(arguments, target)
+
+    def bound_request(self, arguments: Arguments, target: Target | None = None) -> Request:
+        return Request(self.name, arguments, self._options, self.validate(arguments), target)
 
     def _check_types_and_devices(self, arguments: Arguments) -> None:
         first = self.names[0]
@@ -93,16 +154,36 @@ class Definition:
             if value.device != arguments[first].device:
                 raise RuntimeError(f"{name} is on {value.device}, but {first} is on {arguments[first].device}")
 
-
-def _redirect(call: Call, out: Tensor | None, out_dtype: torch.dtype | None) -> Call:
-    first, *others = call.results
-    if out is not None:
-        if tuple(out.shape) != tuple(first.shape):
-            raise RuntimeError(f"out must have shape {tuple(first.shape)}, got {tuple(out.shape)}")
-        if out_dtype not in (None, out.dtype):
+    def _directed(self, call: Call, arguments: Arguments) -> Call:
+        """With the first result's final dtype, where each result goes, and which of them are returned."""
+        first, *others = call.results
+        out, out_dtype = arguments.get("out"), arguments.get("out_dtype")
+        if out is not None and out_dtype not in (None, out.dtype):
             raise RuntimeError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")
-    dtype = out.dtype if out is not None else out_dtype or first.dtype
-    if dtype != first.dtype and not (dtype in FLOATS and first.dtype in FLOATS):
-        name = "out_dtype" if out is None else "out"
-        raise RuntimeError(f"{name} is {dtype}, which cannot hold a {first.dtype} result")
-    return replace(call, results=[first._replace(dtype=dtype), *others])
+        dtype = out.dtype if out is not None else out_dtype or first.dtype
+        if dtype != first.dtype and not (dtype in FLOATS and first.dtype in FLOATS):
+            name = "out_dtype" if out is None else "out"
+            raise RuntimeError(f"{name} is {dtype}, which cannot hold a {first.dtype} result")
+        results = [first._replace(dtype=dtype), *others]
+        outputs = [each for each in self.outputs if each.is_returned(arguments) or each.destination(arguments)]
+        slots = [each.destination(arguments) or result_slot(i) for i, each in enumerate(outputs)]
+        for slot, result in zip(slots, results, strict=True):
+            given = arguments.get(slot)
+            if given is not None and tuple(given.shape) != tuple(result.shape):
+                raise RuntimeError(f"{slot} must have shape {tuple(result.shape)}, got {tuple(given.shape)}")
+            if given is not None and given.dtype != result.dtype:
+                raise RuntimeError(f"{slot} must have dtype {result.dtype}, got {given.dtype}")
+        returned = [slot for slot, each in zip(slots, outputs, strict=True) if each.is_returned(arguments)]
+        return replace(call, results=results, slots=slots, returned=returned)
+
+
+def _parameters(body: Callable[..., Call]) -> Iterator[inspect.Parameter]:
+    """With `**keywords: Unpack[Keywords]` written out."""
+    for parameter in inspect.signature(body).parameters.values():
+        if parameter.kind != parameter.VAR_KEYWORD:
+            yield parameter
+            continue
+        keywords = body.__globals__[parameter.annotation.removeprefix("Unpack[").removesuffix("]")]
+        for name, reference in keywords.__annotations__.items():
+            written = reference.__forward_arg__
+            yield inspect.Parameter(name, parameter.KEYWORD_ONLY, default=_OFF.get(written), annotation=written)

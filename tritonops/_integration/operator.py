@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import inspect
+import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, cast
 
@@ -18,48 +18,47 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from .._compat import any_autocast_enabled, dispatch_modes, has_dual_level, is_function_mode_enabled, is_jit_tracing
+from .._compat import (
+    any_autocast_enabled,
+    dispatch_modes,
+    has_dual_level,
+    is_function_mode_enabled,
+    is_jit_tracing,
+    runs_at_trace_time,
+)
 from .._core import target
-from .._runtime.planning import Arguments, Call, Request, observers, plans
-from .definition import Autocast, Definition
+from .._runtime.invariance import is_batch_invariant
+from .._runtime.planning import Arguments, Call, Runner, observers, plans
+from . import sharding
+from .definition import Definition, Facts
 from .registration import CustomOp, Dispatched
 
 P = ParamSpec("P")
-Traced = Callable[..., Any]  # takes the arguments and, as `op`, the custom op
 
 OPERATORS: dict[str, Operator] = {}
 
+_PLAIN = frozenset((type(None), int, bool, str, torch.dtype, torch.Size))
 _cached = plans.entries.get
 _observers = observers.get
 
 
-def operator(
-    *,
-    autocast: Autocast | None = None,
-    results: int = 1,
-    traced: Traced | None = None,
-    settings: Callable[[], Hashable] | None = None,
-) -> Callable[[Callable[P, Call]], Callable[P, Any]]:
+def operator(facts: Facts) -> Callable[[Callable[P, Call]], Callable[P, Any]]:
     """Defines an op by a function that has its public signature, validates a call and returns its `Call`.
 
-    `out` and `out_dtype` are handled here, not in that function. `autocast` rewrites the arguments under CUDA autocast.
-    `traced` wraps the custom op where the call has effects that a functional op cannot. `settings` reads the global
-    state that the lowering depends on.
+    `out`, `out_dtype` and the other destinations are handled here, not in that function.
     """
 
     def define(body: Callable[P, Call]) -> Callable[P, Any]:
-        op = OPERATORS[body.__name__] = Operator(Definition(body, autocast), results, traced, settings)
+        op = OPERATORS[body.__name__] = Operator(Definition(body, facts))
         return op.function
 
     return define
 
 
 class Operator:
-    def __init__(
-        self, definition: Definition, results: int, traced: Traced | None, settings: Callable[[], Hashable] | None
-    ) -> None:
-        self.definition, self._traced, self._settings = definition, traced, settings
-        self.custom_op = CustomOp(definition, results, self._run)
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self._settings = definition, definition.facts.settings
+        self.custom_op = CustomOp(definition, self._run)
 
         def function(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or dispatch_modes() or is_function_mode_enabled() or is_jit_tracing():
@@ -73,14 +72,14 @@ class Operator:
         function.__code__ = function.__code__.replace(co_name=definition.name)
         self.function = cast(Any, functools.update_wrapper(function, definition.body))
         self.function.__module__ = "tritonops"
-        self.function.__signature__ = inspect.signature(definition.body).replace(return_annotation=Any)
+        self.function.__signature__ = definition.signature
 
     def _run(self, args: Sequence[Any], kwargs: Arguments, mode: Hashable, recording: bool) -> Any:
         """The hot path: every line costs about as much as a hundredth of the call.
 
         `mode` is the autocast state, or `Dispatched` where the dispatcher has dealt with that and with gradients.
         """
-        key: list[Any] = [self, mode, self._settings and self._settings(), *kwargs]
+        key: list[Any] = [self, mode, is_batch_invariant(), self._settings and self._settings(), *kwargs]
         tensors, addresses = [], []
         try:
             for value in (*args, *kwargs.values()) if kwargs else args:
@@ -95,10 +94,12 @@ class Operator:
                     key += (value.shape, value.stride(), value.dtype, place, address & 15)
                     tensors.append(value)
                     addresses.append(address)
-                elif kind is list or kind is tuple:
-                    key.append(_frozen(value) if value and type(value[0]) is list else tuple(value))
-                else:
+                elif kind in _PLAIN or (kind is float and value == value != 0):
                     key += (kind, value)  # 2 and 2.0 are equal keys, but not equally valid arguments
+                elif (kind is list or kind is tuple) and len(value) == 1 and type(value[0]) is int:
+                    key += (tuple, value[0])
+                else:
+                    key.append(_frozen(value))
             else:
                 runner = _cached(tuple(key))
         except (RuntimeError, TypeError):  # no storage, or no hash: the slow path can name the cause
@@ -114,12 +115,14 @@ class Operator:
         definition = self.definition
         if isinstance(mode, Dispatched):
             kwargs = mode.decode(args)
-            given = {"out": None} | kwargs  # in the order of the fields, and so of `tensors`
+            # In the order of the fields, and so of `tensors`.
+            given = {output.into: None for output in definition.outputs if output.into} | kwargs
         else:
             given = dict(zip(definition.positional, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         if isinstance(mode, Dispatched):
-            request = Request(definition.name, kwargs, definition.validate(kwargs))
+            request = definition.bound_request(kwargs)
+            request.returned = [view.slot for view in request.fresh]  # a custom op returns none of its arguments
             if request.call.updates:
                 raise RuntimeError(
                     f"torch.ops.tritonops.{definition.name} is functional and cannot update "
@@ -135,29 +138,35 @@ class Operator:
             if request.device.type != "cpu":
                 raise NotImplementedError(f"{definition.name}: there are no kernels for {request.device.type} tensors")
             return request.run_reference()
-        if not key or len(tensors) < len(given) or any(request.tensors[name] is not given[name] for name in given):
-            return request.run()  # autocast made copies, which no cached runner would
+        if not key or len(tensors) < len(given):
+            return request.run()
         runner = _cached(key)
         if runner is None:
             runner = request.runner(order=list(given))
+            cast = {
+                i: request.given[name].dtype for i, name in enumerate(given) if request.tensors[name] is not given[name]
+            }
+            runner = _casting(runner, cast) if cast else runner
             plans.add(key, runner)
         return runner(tensors, addresses)
 
     def _dispatch(self, args: Sequence[Any], kwargs: Arguments) -> Any:
         arguments = self.definition.bind(args, kwargs)
         if type(arguments[self.definition.names[0]]).__name__ == "DTensor":
-            from . import sharding  # noqa: F401  # registers the rules; DTensor takes too long to import up front
+            _register_sharding()
         self.definition.apply_autocast(arguments)
         if not torch.compiler.is_dynamo_compiling() and not is_jit_tracing():
             self.definition.validate(arguments)  # the schema's own type errors would name neither cause nor value
-        if arguments.get("out") is not None and is_grad_enabled():
+        written = [output.into for output in self.definition.outputs if output.destination(arguments)]
+        if written and is_grad_enabled():
             for name, value in arguments.items():
                 if isinstance(value, Tensor) and value.requires_grad:
                     raise RuntimeError(
-                        f"{self.definition.name}: out= cannot record a gradient, but {name} requires one. "
+                        f"{self.definition.name}: {written[0]}= cannot record a gradient, but {name} requires one. "
                         "Call it under torch.no_grad() or torch.inference_mode()."
                     )
-        op = functools.partial(self._traced, op=self.custom_op) if self._traced else self.custom_op
+        traced = self.definition.facts.traced
+        op = functools.partial(traced, op=self.custom_op) if traced else self.custom_op
         # torch.jit.trace hides itself from the op that it records, so observers are shut out here.
         return contextvars.Context().run(op, arguments) if torch.jit.is_tracing() else op(arguments)
 
@@ -166,5 +175,32 @@ class Operator:
             raise NotImplementedError(f"tritonops.{self.definition.name} has no forward-mode derivative")
 
 
-def _frozen(value: Any) -> Hashable:
-    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
+@functools.cache
+def _shard_all() -> None:
+    for op in OPERATORS.values():
+        sharding.register(op.custom_op)
+
+
+@runs_at_trace_time
+def _register_sharding() -> None:
+    """At the first DTensor, since its module is slow to import. Dynamo runs this, and does not trace it."""
+    _shard_all()
+
+
+def _casting(runner: Runner, dtypes: dict[int, torch.dtype]) -> Runner:
+    """For a call of which autocast converts some tensors first."""
+
+    def run(tensors: list[Tensor], addresses: list[Any]) -> Any:
+        for i, dtype in dtypes.items():
+            tensors[i] = tensors[i].to(dtype)
+            addresses[i] = tensors[i].data_ptr()
+        return runner(tensors, addresses)
+
+    return run
+
+
+def _frozen(value: Any) -> Any:
+    """Equal only for arguments that mean the same: NaN equals itself, and 0.0 is not -0.0."""
+    if isinstance(value, (list, tuple)):
+        return tuple([n if type(n) is int else _frozen(n) for n in value])
+    return type(value), repr(value) if isinstance(value, numbers.Real) else value

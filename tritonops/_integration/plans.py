@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from .._runtime.invariance import batch_invariant
 from .._runtime.planning import Arguments
 from .operator import OPERATORS, Operator
 
@@ -17,8 +19,9 @@ class Plan:
     def __init__(self, op: Operator, args: tuple[Any, ...], kwargs: Arguments) -> None:
         request = op.definition.request(args, kwargs)
         self._op, self._device = op, request.device
+        self._mode = batch_invariant if request.target.batch_invariant else contextlib.nullcontext
         self._expected = _described(op.definition.bind(args, kwargs))
-        lines = [f"{request.op} for {request.target.name}"]
+        lines = [f"{request.op} for {request.target.name}{', batch invariant' * request.target.batch_invariant}"]
         lines += [f"  {name}: {self._expected[name]}" for name in request.given]
         if request.is_empty:
             lines.append("  the result is empty: nothing is launched")
@@ -42,7 +45,8 @@ class Plan:
         device = next(iter(arguments.values())).device
         if self._device.type != "meta" and device != self._device:
             raise ValueError(f"{name}: this plan was made for tensors on {self._device}, got {device}")
-        return self._op.function(*args, **kwargs)
+        with self._mode():
+            return self._op.function(*args, **kwargs)
 
     def __repr__(self) -> str:
         return self._text

@@ -1,12 +1,14 @@
 """Registers an op under `torch.ops.tritonops`.
 
-The default overload returns the result. `.sum` or `.indices` returns the second one too. `.into` (and `.sum_into`,
-`.indices_into`) takes `out` first and writes it. All arguments are positional, as `register_autograd` requires.
+Each way to deliver an op's results is an overload. The default returns them. `.sum` and `.indices` return the optional
+one too. `.into` and `.sum_out` take a destination first, and write it. They combine, as in `.sum_into`. All arguments
+are positional, as `register_autograd` requires.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +24,7 @@ from .schema import SPELLINGS
 
 _library = torch.library.Library("tritonops", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-_SECOND_RESULTS = ("return_sum", "return_indices")
+_ABSENT, _RETURNED, _WRITTEN = "absent", "returned", "written"  # the ways in which an overload delivers an output
 
 
 def _refuse_backward(grad: Tensor, shape: list[int], dtype: torch.dtype, op: str) -> Tensor:
@@ -48,17 +50,17 @@ class Dispatched:
 
 class CustomOp:
     def __init__(
-        self, definition: Definition, results: int, run: Callable[[Sequence[Any], Arguments, Dispatched, bool], Any]
+        self, definition: Definition, run: Callable[[Sequence[Any], Arguments, Dispatched, bool], Any]
     ) -> None:
         self.definition, self._run = definition, run
-        self._flag = next((name for name in _SECOND_RESULTS if name in definition.names), None)
         spellings, defaults = dict(definition.spellings), dict(definition.defaults)
-        if definition.autocast:  # a traced graph runs with autocast off, so it has to carry the dtype
+        if definition.facts.autocast:  # a traced graph runs with autocast off, so it has to carry the dtype
             spellings["out_dtype"], defaults["out_dtype"] = SPELLINGS["torch.dtype | None"], None
+        chosen_by_overload = [name for output in definition.outputs for name in output]
         self._spellings = {
             name: spelling
             for name, spelling in spellings.items()
-            if name not in ("out", self._flag) and not name.startswith("_")
+            if name not in chosen_by_overload and not name.startswith("_")
         }
         self._defaults = defaults
         self._default_fields: list[Any] = []
@@ -69,38 +71,47 @@ class CustomOp:
             for field, value in zip(spelling.fields, values, strict=True):
                 literal = json.dumps(value) if isinstance(value, str) else repr(value)
                 declarations.append(field.format(name) + ("" if value is ... else f"={literal}"))
-        self._overloads = {
-            (second, into): self._register(declarations, results, second, into)
-            for second in (False, True)[: 1 + (self._flag is not None)]
-            for into in (False, True)[: 1 + ("out" in definition.names)]
-        }
+        choices = [
+            [_ABSENT] * bool(output.flag) + [_RETURNED] + [_WRITTEN] * bool(output.into)
+            for output in definition.outputs
+        ]
+        self._overloads = {ways: self._register(declarations, ways) for ways in itertools.product(*choices)}
+        self.overloads = list(self._overloads.values())
 
     def overload(self, arguments: Arguments) -> tuple[Any, list[Any]]:
         """The overload that serves a call of the public function, and its arguments."""
-        out = arguments.get("out")
-        fields = [] if out is None else [out]
+        ways, fields = [], []
+        for output in self.definition.outputs:
+            if into := output.destination(arguments):
+                fields.append(arguments[into])
+            ways.append(_WRITTEN if into else _RETURNED if output.is_returned(arguments) else _ABSENT)
         for name, spelling in self._spellings.items():
             fields.extend(spelling.encode(arguments.get(name)))
-        return self._overloads[self._flag is not None and bool(arguments[self._flag]), out is not None], fields
+        return self._overloads[tuple(ways)], fields
 
     def __call__(self, arguments: Arguments) -> Any:
         overload, fields = self.overload(arguments)
-        results, out = overload(*fields), arguments.get("out")
-        return results if out is None else out if results is None else (out, results)
+        made = overload(*fields)
+        made, results = list(made) if isinstance(made, (tuple, list)) else [made], []
+        for output in self.definition.outputs:
+            if output.is_returned(arguments):
+                into = output.destination(arguments)
+                results.append(arguments[into] if into else made.pop(0))
+        return tuple(results) if len(results) > 1 else results[0]
 
     def arguments(self, overload: Any, fields: Sequence[Any]) -> Arguments:
         """The inverse of `overload`."""
-        second, into = next(key for key, known in self._overloads.items() if known is overload)
-        return self._decode(fields, second, into)
+        return self._decode(next(ways for ways, known in self._overloads.items() if known is overload), fields)
 
-    def _decode(self, fields: Sequence[Any], second: bool, into: bool) -> Arguments:
-        arguments = dict.fromkeys(self.definition.names) | self._defaults
-        if into:
-            arguments["out"], *fields = fields
-        if self._flag:
-            arguments[self._flag] = second
+    def _decode(self, ways: Sequence[str], fields: Sequence[Any]) -> Arguments:
+        written = [output.into for output, way in zip(self.definition.outputs, ways, strict=True) if way == _WRITTEN]
+        arguments: dict[Any, Any] = dict.fromkeys(self.definition.names) | self._defaults
+        arguments |= zip(written, fields, strict=False)
+        for output, way in zip(self.definition.outputs, ways, strict=True):
+            if output.flag:
+                arguments[output.flag] = way == _RETURNED
         # The dispatcher leaves out trailing arguments that have their defaults.
-        values = iter((*fields, *self._default_fields[len(fields) :]))
+        values = iter((*fields[len(written) :], *self._default_fields[len(fields) - len(written) :]))
         for name, spelling in self._spellings.items():
             if spelling.decode is None:
                 arguments[name] = next(values)
@@ -108,40 +119,42 @@ class CustomOp:
                 arguments[name] = spelling.decode(*[next(values) for _ in spelling.fields])
         return arguments
 
-    def _register(self, declarations: list[str], results: int, second: bool, into: bool) -> Any:
-        op = self.definition.name
-        suffix = "_".join([str(self._flag).removeprefix("return_")] * second + ["into"] * into)
-        name = f"{op}.{suffix}" if suffix else op
-        count = results + second - into
+    def _register(self, declarations: list[str], ways: Sequence[str]) -> Any:
+        op, outputs = self.definition.name, list(zip(self.definition.outputs, ways, strict=True))
+        written = [output.into for output, way in outputs if way == _WRITTEN]
+        words = [output.flag.removeprefix("return_") for output, way in outputs if output.flag and way == _RETURNED]
+        suffix = "_".join(words + ["into" if into == "out" else str(into) for into in reversed(written)])
+        name, count = f"{op}.{suffix}" if suffix else op, ways.count(_RETURNED)
+        destinations = [f"Tensor({alias}!) {into}" for alias, into in zip("abc", written, strict=False)]
         returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
-        _library.define(f"{name}({', '.join(['Tensor(a!) out'] * into + declarations)}) -> {returns}", tags=_TAGS)
+        _library.define(f"{name}({', '.join(destinations + declarations)}) -> {returns}", tags=_TAGS)
         overload = getattr(getattr(torch.ops.tritonops, op), suffix or "default")
-        run, dispatched = self._run, Dispatched(functools.partial(self._decode, second=second, into=into))
+        run, dispatched = self._run, Dispatched(functools.partial(self._decode, ways))
 
         def real(*fields: Any) -> Any:
-            results = run(fields, {}, dispatched, False)
-            return results if not into else results[1] if second else None
+            return run(fields, {}, dispatched, False)
 
         def fake(*fields: Any) -> Any:
-            arguments = self._decode(fields, second, into)
-            like = arguments[self.definition.names[0]]
+            arguments = self._decode(ways, fields)
+            like, call = arguments[self.definition.names[0]], self.definition.validate(arguments)
             made = [
                 like.new_empty_strided(shape, strides, dtype=dtype)
-                for shape, strides, dtype in self.definition.validate(arguments).results[into:]
+                for slot, (shape, strides, dtype) in zip(call.slots, call.results, strict=True)
+                if slot not in written
             ]
             return tuple(made) if len(made) > 1 else made[0] if made else None
 
         def autocast(*fields: Any) -> Any:
-            arguments = self._decode(fields, second, into)
+            arguments = self._decode(ways, fields)
             self.definition.apply_autocast(arguments)
             with without_autocast():
                 return overload(*self.overload(arguments)[1])
 
         _library.impl(name, real, "CompositeExplicitAutograd")
         torch.library.register_fake(overload, fake, lib=_library)
-        if self.definition.autocast:
+        if self.definition.facts.autocast:
             _library.impl(name, autocast, "AutocastCUDA")
-        if not into:
+        if not written:
             backward = functools.partial(_backward, op)
             torch.library.register_autograd(overload, backward, setup_context=_remember_inputs, lib=_library)
             for key in ("AutogradCUDA", "AutogradCPU"):

@@ -21,6 +21,7 @@ Ints = int | Sequence[int]
 
 INTEGER = (int, torch.SymInt, numbers.Integral)
 REAL = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NONE = type(None)
 
 

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core.geometry import channels_last_order, dense_strides
-from .._integration.schema import INTEGER, Ints
+from .._integration.schema import FLOATS, INTEGER, Ints
 from .._runtime.planning import Result
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def require_floats(**tensors: Tensor | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,13 @@ _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
 def activate(x: Tensor, activation: Activation) -> Tensor:
     name, parameters = parse_activation(activation)
     return _ACTIVATIONS[name](x, *parameters)
+
+
+def take_steps(x: Tensor, steps: Mapping[str, Callable[..., Tensor]], operands: Mapping[str, Tensor]) -> Tensor:
+    """Those of the steps whose operand is given."""
+    for name, step in steps.items():
+        x = step(x, operands[name]) if name in operands else x
+    return x
 
 
 def affine(x: Tensor, factor: Tensor | None, shift: Tensor | None) -> Tensor:

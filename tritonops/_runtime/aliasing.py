@@ -10,23 +10,23 @@ import numpy as np
 from .._core.geometry import View
 
 _SEARCH_LIMIT = 100_000  # steps of the exact test, which is NP-complete; real layouts take a handful
+_MAY_BE = {"out": ("input",), "sum_out": ("input", "pre_add")}
 
 
 class OverlapGuard:
     """Checks one plan's written tensors against its others, given their addresses."""
 
     def __init__(self, views: Sequence[View], written: Collection[str], in_place: Collection[str]) -> None:
-        """`in_place` names the operands that each program reads just where it writes, if `out` is the input."""
         self._views = views
         self._bytes = [view.span * view.dtype.itemsize for view in views]
         slots = [view.slot for view in views]
         targets = [i for i, view in enumerate(views) if view.slot in written and view.numel]
         self._pairs = [(i, j) for i in targets for j, other in enumerate(views) if i != j and other.numel]
-        self._twins: set[tuple[int, int]] = set()
-        if in_place and "out" in slots:
-            out, self._input = slots.index("out"), slots.index("input")
-            twins = {j for j, view in enumerate(views) if view.slot in in_place and _same_walk(view, views[out])}
-            self._twins = {(out, j) for j in twins if self._input in twins}
+        # By a destination and an operand that can be one tensor: the operands of which it must then be one.
+        self._twins: dict[tuple[int, int], list[int]] = {}
+        for i in targets:
+            twins = [j for j, view in enumerate(views) if view.slot in in_place and _same_walk(view, views[i])]
+            self._twins |= {(i, j): [k for k in twins if slots[k] in _MAY_BE.get(slots[i], ())] for j in twins}
         for i in targets:
             if _repeats_elements(views[i]):
                 raise RuntimeError(
@@ -39,7 +39,7 @@ class OverlapGuard:
             a, b = addresses[i], addresses[j]
             if a >= b + self._bytes[j] or b >= a + self._bytes[i]:
                 continue
-            if (i, j) in self._twins and a == b == addresses[self._input]:
+            if any(a == b == addresses[k] for k in self._twins.get((i, j), ())):
                 continue
             if _share_memory(self._views[i], a, self._views[j], b):
                 raise RuntimeError(f"{self._views[i].slot} is written, but shares memory with {self._views[j].slot}")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from .._core.schedule import Config, Problem, Schedule
 from .._core.target import Target, target_of
 from . import launch
 from .aliasing import OverlapGuard
+from .invariance import is_batch_invariant
 
 Arguments = dict[str, Any]
 Views = Mapping[str, View]
@@ -32,33 +34,45 @@ class Result(NamedTuple):
     dtype: torch.dtype
 
 
+def result_slot(index: int) -> str:
+    return f"result{index or ''}"
+
+
 @dataclass(frozen=True)
 class Call:
     """What an op's definition makes of its arguments. Shapes may be symbolic until `lower` or `reference` is called."""
 
     results: Sequence[Result]  # before `out`, `out_dtype` and autocast, which concern the first alone
-    lower: Callable[[Views], Problem]  # views go by argument name, with "result" and "result1" for the results
+    lower: Callable[[Views], Problem]  # views go by argument name, and the results' by `result_slot`
     reference: Callable[[torch.dtype], Sequence[Tensor]]  # plain torch, working in the given dtype; not yet rounded
     updates: tuple[str, ...] = ()  # arguments written beside the results
-    in_place: tuple[str, ...] = ()  # arguments that may be the very tensor that `input` and `out` both are
+    in_place: tuple[str, ...] = ()  # arguments that a program reads just where it writes its results
+    # These two follow from the signature: for each result, the argument that receives it or else its `result_slot`.
+    slots: Sequence[str] = ()
+    returned: Sequence[str] = ()
 
 
 class Request:
     """One validated call with concrete sizes. It holds the caller's tensors, so it is never cached."""
 
-    def __init__(self, op: str, arguments: Arguments, call: Call, target: Target | None = None) -> None:
-        self.op, self.arguments, self.call = op, arguments, call
+    def __init__(
+        self, op: str, arguments: Arguments, options: Arguments, call: Call, target: Target | None = None
+    ) -> None:
+        """`options` has the default of each argument that is no real number."""
+        self.op, self.arguments, self.options, self.call = op, arguments, options, call
         self.tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         self.device = next(iter(self.tensors.values())).device
         self.target = target or target_of(self.device)
+        if is_batch_invariant():
+            self.target = replace(self.target, batch_invariant=True)
         self.given = {name: View.of(name, tensor) for name, tensor in self.tensors.items()}
         self.results = [
-            View(f"result{i or ''}", dtype, tuple(shape), tuple(strides))
-            for i, (shape, strides, dtype) in enumerate(call.results)
+            self.given.get(slot) or View(slot, dtype, tuple(shape), tuple(strides))
+            for slot, (shape, strides, dtype) in zip(call.slots, call.results, strict=True)
         ]
-        self.written = [name for name in ("out", *call.updates) if name in self.given]
-        if "out" in self.given:
-            self.results[0] = self.given["out"]
+        self.fresh = [view for view in self.results if view.slot not in self.given]
+        self.written = [name for name in (*call.slots, *call.updates) if name in self.given]
+        self.returned = call.returned
 
     @property
     def is_empty(self) -> bool:
@@ -67,10 +81,12 @@ class Request:
 
     @functools.cached_property
     def problem(self) -> Problem:
-        return self.call.lower(self.given | {f"result{i or ''}": view for i, view in enumerate(self.results)})
+        return self.call.lower(self.given | {result_slot(i): view for i, view in enumerate(self.results)})
 
     def candidates(self) -> list[Config]:
         """Every configuration that may run this call, the heuristic's first."""
+        if self.target.batch_invariant:  # a table's choice depends on the batch
+            return [self.problem.heuristic(self.target)]
         return list(dict.fromkeys([self.problem.heuristic(self.target), *self.problem.candidates(self.target)]))
 
     def choice(self) -> _configs.Choice:
@@ -90,19 +106,18 @@ class Request:
     def runner(self, config: Config | None = None, order: Sequence[str] | None = None) -> Runner:
         """Runs this call on any tensors like its own, given in `order`."""
         order = list(order or self.given)
-        fresh = [view for view in self.results if view.slot != "out"]
         guard = self._guard(order)
-        program = launch.load(self.schedule(config), order, fresh, self.device, self.given[order[0]])
-        written = [order.index(name) for name in self.written]
-        out = order.index("out") if "out" in order else None
+        program = launch.load(self.schedule(config), order, self.fresh, self.device, self.given[order[0]])
+        slots = [*order, *(view.slot for view in self.fresh)]
+        written, deliver = [order.index(name) for name in self.written], _picker(slots, self.returned)
 
         def run(tensors: list[Tensor], addresses: list[Any]) -> Any:
             guard(addresses)
             increment_version([tensors[i] for i in written])
             made = program(tensors, addresses)
-            return made if out is None else (tensors[out], made) if fresh else tensors[out]
+            return deliver((*tensors, *made) if type(made) is tuple else (*tensors, made))
 
-        return run if written else program
+        return program if not written and list(self.returned) == slots[len(order) :] else run
 
     def run(self, config: Config | None = None) -> Any:
         """With the kernels, bypassing the plan cache."""
@@ -115,19 +130,22 @@ class Request:
         double = any(view.dtype == torch.float64 for view in (*self.given.values(), *self.results))
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             values = self.call.reference(torch.float64 if double else torch.float32)
-            results = [
-                self.tensors["out"]
-                if view.slot == "out"
-                else torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
-                for view in self.results
-            ]
+            slots = self.tensors | {
+                view.slot: torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
+                for view in self.fresh
+            }
             # Last first: `out` may be the input, which a later value may still be a view of.
-            for result, value in reversed(list(zip(results, values, strict=True))):
-                result.copy_(value)
-        return results[0] if len(results) == 1 else tuple(results)
+            for view, value in reversed(list(zip(self.results, values, strict=True))):
+                slots[view.slot].copy_(value)
+        return _picker(list(slots), self.returned)(list(slots.values()))
 
     def _guard(self, order: Sequence[str]) -> OverlapGuard:
         return OverlapGuard([self.given[name] for name in order], self.written, self.call.in_place)
+
+
+def _picker(slots: Sequence[str], wanted: Sequence[str]) -> Callable[[Sequence[Tensor]], Any]:
+    """Gives None, one tensor or a tuple."""
+    return operator.itemgetter(*map(slots.index, wanted)) if wanted else lambda tensors: None
 
 
 class PlanCache:

@@ -25,6 +25,10 @@ class Number(NamedTuple):
     code: Any
     unit: Any
 
+    @property
+    def value(self) -> int:
+        return int(getattr(self.code, "value", self.code) // 2 * self.unit.value)
+
 
 def number(n: int, fixed: bool = False, unit: int = 1) -> Number:
     """As much of `unit` as divides `n` is told to the compiler, which needs that to load whole vectors."""
@@ -61,7 +65,7 @@ def vector(view: View, role: str, *axes: Sequence[Dim]) -> int:
     run = next((dims[0] for dims in joined if dims and dims[0].strides[role] == 1), None)
     if run is None or view.misalignment:
         return 1
-    return math.gcd(view.lanes, *(d.size if d is run else d.strides[role] for dims in joined for d in dims))
+    return math.gcd(view.vector, *(d.size if d is run else d.strides[role] for dims in joined for d in dims))
 
 
 def steps(dims: Sequence[Dim], role: str, unit: int = 1) -> tuple[Step, ...]:

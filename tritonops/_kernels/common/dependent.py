@@ -1,6 +1,6 @@
 """Programmatic dependent launch: a kernel is set up while the one before it on the stream is still finishing.
 
-A kernel that takes part is launched with `overlapped=True`, and is given the target's `overlaps_launches`.
+A kernel that takes part is launched with `dependent=True`, and is given the target's `dependent_launch`.
 """
 
 from __future__ import annotations
@@ -10,14 +10,14 @@ import triton.language as tl
 
 
 @triton.jit
-def await_previous(OVERLAP: tl.constexpr) -> None:
+def await_previous(DEPENDENT: tl.constexpr) -> None:
     """Must come before the first store, and before any load of what an earlier kernel may still be writing."""
-    if OVERLAP:
+    if DEPENDENT:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
-def admit_next(OVERLAP: tl.constexpr) -> None:
+def admit_next(DEPENDENT: tl.constexpr) -> None:
     """Lets the call's next launch start at once. A call's first launch does this only after `await_previous`."""
-    if OVERLAP:
+    if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +23,24 @@ def accumulator(*dtypes: torch.dtype) -> torch.dtype:
 
 
 def real(value: float | None, compute: torch.dtype) -> Any:
-    """A number as a kernel argument. Triton passes those as float32, so float64 kernels have theirs compiled in."""
-    if value is None:
-        return None
-    return tl.constexpr(float(value)) if compute == torch.float64 else float(value)
+    """A number as a kernel argument, for `value_of`.
+
+    Triton passes a float as float32, and compiles anew for some integers. So a float64's bits travel as three floats.
+    """
+    if value is None or compute != torch.float64:
+        return None if value is None else float(value)
+    bits = int.from_bytes(struct.pack(">d", value))
+    return tuple(float(bits >> shift & (1 << 22) - 1) for shift in (44, 22, 0))
+
+
+@triton.jit
+def value_of(number: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == tl.float64:
+        high, middle, low = [tl.cast(part, tl.int64) for part in number]
+        value = (high << 44 | middle << 22 | low).to(tl.float64, bitcast=True)
+    else:
+        value = tl.cast(number, DTYPE)
+    return value
 
 
 class Activate(NamedTuple):
@@ -93,9 +108,9 @@ def activate(x: tl.tensor, how: Activate) -> tl.tensor:
     elif how.name == "relu6":
         x = tl.clamp(x, 0.0, 6.0, propagate_nan=tl.PropagateNan.ALL)
     elif how.name == "clamp":
-        x = _clamp(x, tl.full((), how.a, x.dtype), tl.full((), how.b, x.dtype))
+        x = _clamp(x, value_of(how.a, x.dtype), value_of(how.b, x.dtype))
     elif how.name == "leaky_relu":
-        x = tl.where(x > 0, x, x * how.a)
+        x = tl.where(x > 0, x, x * value_of(how.a, x.dtype))
     elif how.name == "gelu":
         x *= _normal_cdf(x)
     elif how.name == "gelu_tanh":

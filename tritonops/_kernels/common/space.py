@@ -48,6 +48,7 @@ def collapse(dims: Iterable[Dim], roles: Collection[str], keep_reduced_apart: bo
 class Space:
     views: Mapping[str, View]  # by the operand's role in the kernel
     dims: Sequence[Dim]  # from the innermost outwards
+    sample: Sequence[Dim] = ()  # the reduced and the fixed dims of x alone, which no size of a batch changes
 
     @classmethod
     def of(cls, views: Mapping[str, View | None], fixed: Collection[int], reduced: Collection[int] = ()) -> Space:
@@ -59,19 +60,20 @@ class Space:
             Dim(shape[d], {role: strides[role][d] for role in given}, d in fixed, d in reduced)
             for d in reversed(range(len(shape)))
         ]
-        return cls(given, dims).ordered_by("x")
+        sample = cls({"x": given["x"]}, [dim for dim in dims if dim.fixed or dim.reduced]).ordered_by("x")
+        return cls(given, dims, sample.dims).ordered_by("x")
 
     def ordered_by(self, role: str) -> Space:
         dims = sorted(self.dims, key=lambda dim: dim.strides[role] or math.inf)
-        return Space(self.views, collapse(dims, self.views, keep_reduced_apart=True))
+        return replace(self, dims=collapse(dims, self.views, keep_reduced_apart=True))
 
     def only(self, roles: Collection[str]) -> Space:
         views = {role: view for role, view in self.views.items() if role in roles}
-        return Space(views, collapse(self.dims, views, keep_reduced_apart=True))
+        return Space(views, collapse(self.dims, views, keep_reduced_apart=True), self.sample)
 
     def adding(self, role: str, view: View, strides: Iterable[int]) -> Space:
         dims = [replace(d, strides={**d.strides, role: s}) for d, s in zip(self.dims, strides, strict=True)]
-        return Space({**self.views, role: view}, dims)
+        return Space({**self.views, role: view}, dims, self.sample)
 
     def group_strides(self) -> list[int]:
         """Strides of a dense buffer that holds one element for each reduction."""

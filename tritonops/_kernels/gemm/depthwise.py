@@ -72,14 +72,14 @@ class Tiling(NamedTuple):
     LOOPED: Any
     INDEX: Any
     DTYPE: Any
-    OVERLAP: Any
+    DEPENDENT: Any
 
 
 @triton.jit
 def pack_filters(t: Operands, at: tl.tuple, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, g: Tiling) -> None:
     """Copies the weights into [taps, channels]. As they come, a warp's load of one tap takes a cache line a lane."""
-    await_previous(g.OVERLAP)
-    admit_next(g.OVERLAP)
+    await_previous(g.DEPENDENT)
+    admit_next(g.DEPENDENT)
     channel, tap = tl.program_id(0).to(g.INDEX) * _PACK_BLOCK + tl.arange(0, _PACK_BLOCK), tl.program_id(1)
     source = t.weight + _offset(at, channel, 0, tap.to(g.INDEX) // WIDTH, tap.to(g.INDEX) % WIDTH, g)
     tl.store(t.y + tap * CHANNELS + channel, tl.load(source, channel < CHANNELS).to(g.DTYPE), channel < CHANNELS)
@@ -133,7 +133,7 @@ def depthwise(t: Operands, at: Operands, g: Tiling, h: Sweep, w: Sweep, activati
     top, left = row * h.STRIDE - h.BEFORE, column * w.STRIDE - w.BEFORE
     x = t.x + _offset(at.x, image, channel // g.MULTIPLIER if g.MULTIPLIER > 1 else channel, top, left, g)
     weight = t.weight + channel * whole(at.weight[0], g.INDEX)
-    await_previous(g.OVERLAP)
+    await_previous(g.DEPENDENT)
 
     start = tl.zeros((g.BLOCK,), g.DTYPE)
     if t.bias is not None:
@@ -228,7 +228,7 @@ class Depthwise:
                 PLANAR=self._is_planar,
                 LOOPED=looped,
                 DTYPE=triton_dtype(self._compute),
-                OVERLAP=schedule.target.overlaps_launches,
+                DEPENDENT=schedule.target.dependent_launch,
             ),
         )
         if config["packed"]:
@@ -241,7 +241,7 @@ class Depthwise:
                 *map(tl.constexpr, (channels, width.taps)),
                 tiling,
                 warps=4,
-                overlapped=True,
+                dependent=True,
             )
             views["weight"] = packed.permute((3, 2, 0, 1))
         schedule.launch(
@@ -254,7 +254,7 @@ class Depthwise:
             _sweep(width, config["cols"]),
             Activate.of(self.activation, self._compute),
             warps=config["warps"],
-            overlapped=True,
+            dependent=True,
         )
 
     def _config(self, lanes: int, rows: int, cols: int, packed: bool = True) -> Config:
@@ -302,7 +302,7 @@ class Depthwise:
             or any(view.misalignment or view.strides[1] != 1 for view in (x, y))
         ):
             return 1
-        return math.gcd(x.shape[1], *(n for view in (x, y) for n in (view.lanes, view.strides[0], *view.strides[2:])))
+        return math.gcd(x.shape[1], *(n for view in (x, y) for n in (view.vector, view.strides[0], *view.strides[2:])))
 
 
 def _shared(side: Side, block: int) -> int:

@@ -65,7 +65,7 @@ class Tiling(NamedTuple):
     STRAIGHT: Any  # whether every step lies within the depth's innermost dim, and so within one tap of a window
     TRANSPOSED: Any  # tiles are [COLS, ROWS], for a result that is contiguous along its rows
     INDEX: Any
-    OVERLAP: Any
+    DEPENDENT: Any
 
 
 class Arithmetic(NamedTuple):
@@ -176,9 +176,9 @@ def _product(program: tl.tensor, t: Operands, at: Operands, g: Tiling, f: Arithm
 
 @triton.jit
 def gemm(t: Operands, at: Operands, g: Tiling, f: Arithmetic, window: Window) -> None:
-    await_previous(g.OVERLAP)
+    await_previous(g.DEPENDENT)
     if g.SPLITS > 1:
-        admit_next(g.OVERLAP)
+        admit_next(g.DEPENDENT)
     if g.PERSISTENT:  # one pipeline runs through all of a program's tiles, and loads on during their epilogues
         for program in tl.range(tl.program_id(0), whole(g.tiles, tl.int32), tl.num_programs(0), flatten=True):
             _product(tl.cast(program, tl.int32), t, at, g, f, window)
@@ -192,7 +192,7 @@ def gemm_merge(t: Operands, at: Operands, g: Tiling, f: Arithmetic) -> None:
     batch, first_row, first_col = _place(tl.program_id(0), g)
     row, col = _line(g.ROWS, g.TRANSPOSED, g.INDEX) + first_row, _line(g.COLS, not g.TRANSPOSED, g.INDEX) + first_col
     mask = (row < whole(g.rows, g.INDEX)) & (col < whole(g.cols, g.INDEX))
-    await_previous(g.OVERLAP)
+    await_previous(g.DEPENDENT)
     total = tl.load(_partial(t, g, 0, batch, row, col), mask)
     for split in tl.static_range(1, g.SPLITS):
         total += tl.load(_partial(t, g, split, batch, row, col), mask)
@@ -246,18 +246,18 @@ class Product:
             tl.constexpr(triton_dtype(accumulator(self._factor))),
             tl.constexpr(triton_dtype(self._epilogue)),
         )
-        overlap = schedule.target.overlaps_launches
+        overlap = schedule.target.dependent_launch
         grid = (tile.programs(shape) // tile.splits, tile.splits)
         if tile.persistent:
             grid = (min(grid[0], tile.persistent * schedule.target.multiprocessors), 1)
         window = self.convolution and self.convolution.window(self._vector("a"))
         arguments = (Operands(**views), addresses, self._tiling(tile, shape, overlap), arithmetic)
-        schedule.launch(gemm, grid, *arguments, window, warps=tile.warps, stages=tile.stages, overlapped=True)
+        schedule.launch(gemm, grid, *arguments, window, warps=tile.warps, stages=tile.stages, dependent=True)
         if tile.splits > 1:
             tile = Tile(4, 64, tile.depth, 2, 1, tile.splits)
             arguments = (Operands(**views), addresses, self._tiling(tile, shape, overlap), arithmetic)
             programs = tile.programs(shape) // tile.splits
-            schedule.launch(gemm_merge, programs, *arguments, warps=tile.warps, overlapped=True)
+            schedule.launch(gemm_merge, programs, *arguments, warps=tile.warps, dependent=True)
 
     @property
     def _factor(self) -> torch.dtype:
@@ -274,7 +274,7 @@ class Product:
     def _shape(self, target: Target) -> Shape:
         batch, rows, cols, depth = map(extent, (self.batch, self.rows, self.cols, self.depth))
         tensor_cores = self._factor.itemsize == 2 or self._uses_tf32(target)
-        vectorized = all(self._vector(r) == self.views[r].lanes and self.views[r].dtype == self._factor for r in "ab")
+        vectorized = all(self._vector(r) == self.views[r].vector and self.views[r].dtype == self._factor for r in "ab")
         return Shape(batch, rows, cols, depth, self._factor.itemsize, tensor_cores, vectorized)
 
     def _vector(self, role: str) -> int:
@@ -323,6 +323,6 @@ class Product:
                 RAGGED=shape.depth % (tile.depth * tile.splits) != 0,
                 STRAIGHT=straight,
                 TRANSPOSED=self._is_transposed,
-                OVERLAP=overlap,
+                DEPENDENT=overlap,
             ),
         )

@@ -12,48 +12,52 @@ import triton.language as tl
 from ..._core.geometry import ceil_pow2, clamp, powers_of_two
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
+from ..common.axes import number
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
 from ..common.space import Dim, Space, collapse, extent, fold, leading, wasted
-from .formula import Formula, Terms, fetch, prologue, read, scale_of, write
+from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of, write
+from .layout import Layout
 from .statistics import Parts, merge_parts, read_parts
-from .tiles import Layout, Operands, Tiling, load, offset_of, place
+from .tiles import Operands, Tiling, load, moved, offset_of, place
 
 
 @triton.jit
-def apply(t: Operands, at: Operands, g: Tiling, f: Terms, parts: Parts) -> None:
-    batch, row, block = place(g)
-    start = block * g.COLS
-    tiles, fetched, centres, spreads = (), (), (), ()
-    # After a first pass, which has waited for whatever wrote the input, these loads can be under way at once.
-    await_previous(g.OVERLAP & (not g.BACKWARDS))
-    for k in tl.static_range(g.STACK):
-        tiles += (read(t, at, g, batch, row + k * g.ROWS, start, g.RAGGED, g.BACKWARDS),)
-    await_previous(g.OVERLAP & g.BACKWARDS)
-    for k in tl.static_range(g.STACK):  # with no store in between, what is the same for every k is loaded once
-        if t.centre is not None:
-            centres += (load(t.centre, at.centre, g, batch, row + k * g.ROWS, start, g.RAGGED),)
-        if t.spread is not None:
-            spreads += (load(t.spread, at.spread, g, batch, row + k * g.ROWS, start, g.RAGGED),)
-        fetched += (fetch(t, at, g, batch, row + k * g.ROWS, start, g.RAGGED),)
+def tritonops_norm_apply(
+    tensors: Operands, tiling: Tiling, formula: Terms, parts: Parts, FOLLOWS: tl.constexpr
+) -> None:
+    """FOLLOWS says that a first pass has just read the same input. This one then starts on what that left in L2."""
+    first, tiles = place(tiling, tl.num_programs(0) - 1 - tl.program_id(0) if FOLLOWS else tl.program_id(0)), ()
+    for k in tl.static_range(tiling.STACK):
+        tiles += (moved(tiling, first, k * tiling.ROWS, 0, tiling.RAGGED),)
+
+    await_previous(tiling.DEPENDENT & (not FOLLOWS))  # a first pass has waited for whatever wrote the input
+    inputs = [read(tensors, tiling, tile, LAST_USE=FOLLOWS) for tile in tiles]
+    await_previous(tiling.DEPENDENT & FOLLOWS)
+    # With no store in between, what is the same for every tile is loaded once.
+    centres = [load(tensors.centre, tiling.strides.centre, tiling, tile) for tile in tiles]
+    spreads = [load(tensors.spread, tiling.strides.spread, tiling, tile) for tile in tiles]
+    parameters = [fetch(tensors, tiling, tile) for tile in tiles]
     if parts is not None:
-        partials = read_parts(t, f, parts, offset_of(at.partial_spread, g, (batch,)), tl.full((), 1, tl.int1))
+        where = offset_of(tiling.strides.partial_spread, tiling, (first.batch,))
+        partial_centres, partial_totals = read_parts(tensors, formula, parts, where, first.valid)
     issue_loads()
+
     centre, scale = 0.0, 1.0
     if parts is not None:
-        centre, spread = merge_parts(partials[0], partials[1], f, parts)
-        centre, scale = tl.sum(centre), tl.sum(scale_of(spread, f))  # as scalars, which have no layout to convert
-    for k in tl.static_range(g.STACK):
-        if t.centre is not None:
-            centre = centres[k].to(f.DTYPE)
-        if t.spread is not None:
-            scale = scale_of(spreads[k].to(f.DTYPE), f)
-        s = prologue(tiles[k], g, f)
-        write(t, at, g, f, batch, row + k * g.ROWS, start, g.RAGGED, s, centre, scale, fetched[k])
+        centre, spread = merge_parts(partial_centres, partial_totals, formula, parts)
+        centre, scale = tl.sum(centre), tl.sum(scale_of(spread, formula))  # as scalars, with no layout to convert
+    for k in tl.static_range(tiling.STACK):
+        if tensors.centre is not None:
+            centre = centres[k].to(formula.DTYPE)
+        if tensors.spread is not None:
+            scale = scale_of(spreads[k].to(formula.DTYPE), formula)
+        s = prologue(tensors, tiling, formula, inputs[k])
+        write(tensors, tiling, tiles[k], epilogue(tensors, formula, s, centre, scale, parameters[k]), s)
 
 
 @dataclass(frozen=True)
-class Tile:
+class Cut:
     """How `apply` cuts up a space.
 
     With `sheet` off, columns are the innermost dim alone: parameters of NCHW planes are then one scalar a row.
@@ -84,29 +88,30 @@ def _transposed_dim(dims: list[Dim]) -> int | None:
     return next((i for i, dim in enumerate(dims) if i and dim.strides["x"] == 1), None)
 
 
-def layout(space: Space, tile: Tile) -> Layout:
+def layout(space: Space, cut: Cut) -> Layout:
     dims = _walked(space)
-    if tile.sheet and (shared := _shared_dim(dims)):
+    if cut.sheet and (shared := _shared_dim(dims)):
         inner: list[Dim] = []
         outer = [dims[shared]]
-        if extent(dims[:shared]) < 8 * tile.cols and dims[shared].continues(dims[shared - 1], "y"):
-            inner, outer = fold(extent(dims[:shared]), dims[shared], lambda n: n % tile.cols == 0, tile.cols)
+        if extent(dims[:shared]) < 8 * cut.cols and dims[shared].continues(dims[shared - 1], "y"):
+            inner, outer = fold(extent(dims[:shared]), dims[shared], lambda n: n % cut.cols == 0, cut.cols)
         cols, rows, batch = dims[:shared] + inner, outer, dims[shared + 1 :]
     else:
         if transposed := _transposed_dim(dims):
             dims.insert(1, dims.pop(transposed))
-        cols, (rows, batch) = dims[:1], leading(dims[1:], tile.rows)
-    height = tile.rows if rows else 1
+        cols, (rows, batch) = dims[:1], leading(dims[1:], cut.rows)
+    height = cut.rows if rows else 1
     # A sheet is stacked from tiles of one vector a thread, all of which use the parameters loaded for the first.
-    block_rows = clamp(32 * tile.warps * space.views["x"].lanes // tile.cols, 1, height) if tile.sheet else height
-    return Layout(space.views, batch, rows, cols, block_rows, tile.cols, steps=1, stack=height // block_rows)
+    block_rows = clamp(32 * cut.warps * space.views["x"].vector // cut.cols, 1, height) if cut.sheet else height
+    span = number(cut.cols, fixed=True)
+    return Layout(space.views, batch, rows, cols, block_rows, cut.cols, span=span, stack=height // block_rows)
 
 
 def launch(
-    space: Space, formula: Formula, tile: Tile, schedule: Schedule, parts: Parts | None = None, follows: bool = True
+    space: Space, formula: Formula, cut: Cut, schedule: Schedule, parts: Parts | None = None, follows: bool = True
 ) -> None:
-    """`follows` says that the launches just before this one read the same input, for its statistics."""
-    layout(space, tile).launch(schedule, apply, formula.argument(space), parts, warps=tile.warps, backwards=follows)
+    terms = formula.argument(space, schedule.target)
+    layout(space, cut).launch(schedule, tritonops_norm_apply, terms, parts, tl.constexpr(follows), warps=cut.warps)
 
 
 def _run_width(run: int, most: int, least: int) -> int:
@@ -115,41 +120,41 @@ def _run_width(run: int, most: int, least: int) -> int:
     return next((cols for cols in reversed(widths) if wasted(run, cols) <= 1 / 8), widths[0])
 
 
-def _tile(space: Space, sheet: bool, elements: int, warps: int, width: int | None = None) -> Tile:
-    dims, lanes = _walked(space), space.views["x"].lanes
+def _cut(space: Space, sheet: bool, elements: int, warps: int, width: int | None = None) -> Cut:
+    dims, vector = _walked(space), space.views["x"].vector
     if not dims:
-        return Tile(0, 1, 1, 1)
+        return Cut(0, 1, 1, 1)
     if sheet and (shared := _shared_dim(dims)):
         run, depth = extent(dims[:shared]), dims[shared].size
-        if run >= 128 * lanes and not dims[0].fixed:  # whole samples: each thread takes its columns in every row
-            rows = min(max(1, elements // (32 * warps * lanes)), ceil_pow2(depth))
-            return Tile(1, rows, elements // rows, warps)
-        cols = _run_width(run * math.gcd(depth, 16 * lanes), width or 16 * lanes, 4 * lanes)
-        return Tile(1, clamp(elements // cols, 1, ceil_pow2(depth * run // cols)), cols, warps)
-    most = 8 * lanes if _transposed_dim(dims) else elements
-    cols = _run_width(dims[0].size, most, min(most, 32 * lanes if len(dims) > 1 else elements))
-    return Tile(0, clamp(elements // cols, 1, ceil_pow2(extent(dims[1:]))), cols, warps)
+        if run >= 128 * vector and not dims[0].fixed:  # whole samples: each thread takes its columns in every row
+            rows = min(max(1, elements // (32 * warps * vector)), ceil_pow2(depth))
+            return Cut(1, rows, elements // rows, warps)
+        cols = _run_width(run * math.gcd(depth, 16 * vector), width or 16 * vector, 4 * vector)
+        return Cut(1, clamp(elements // cols, 1, ceil_pow2(depth * run // cols)), cols, warps)
+    most = 8 * vector if _transposed_dim(dims) else elements
+    cols = _run_width(dims[0].size, most, min(most, 32 * vector if len(dims) > 1 else elements))
+    return Cut(0, clamp(elements // cols, 1, ceil_pow2(extent(dims[1:]))), cols, warps)
 
 
-def heuristic(space: Space, multiprocessors: int) -> Tile:
-    dims, lanes = _walked(space), space.views["x"].lanes
+def heuristic(space: Space, multiprocessors: int) -> Cut:
+    dims, vector = _walked(space), space.views["x"].vector
     sheet = False
     if (shared := _shared_dim(dims)) and not _transposed_dim(dims):
         varies = any(stride and not dims[shared].strides[role] for role, stride in dims[0].strides.items())
-        straddles = dims[0].size % lanes != 0 and extent(dims[:shared]) % lanes == 0 and dims[shared].size >= 4
+        straddles = dims[0].size % vector != 0 and extent(dims[:shared]) % vector == 0 and dims[shared].size >= 4
         sheet = varies or straddles
-    small = extent(dims) < 2 * multiprocessors * 128 * 4 * lanes
-    return _tile(space, sheet, 128 * lanes * (1 if small else 4), 4)
+    small = extent(dims) < 2 * multiprocessors * 128 * 4 * vector
+    return _cut(space, sheet, 128 * vector * (1 if small else 4), 4)
 
 
-def candidates(space: Space) -> Iterator[Tile]:
-    lanes = space.views["x"].lanes
+def candidates(space: Space) -> Iterator[Cut]:
+    vector = space.views["x"].vector
     for sheet in (False, True)[: 1 + bool(_shared_dim(_walked(space)))]:
         for vectors, warps in ((1, 4), (2, 4), (4, 4), (8, 4), (2, 8), (4, 8)):
-            for width in (8 * lanes, 32 * lanes) if sheet else (None,):
-                tile = _tile(space, sheet, 32 * warps * lanes * vectors, warps, width)
-                if 2 * tile.rows * tile.cols >= 32 * warps * lanes and (sheet or tile.cols >= 4 * lanes):
-                    yield tile
+            for width in (8 * vector, 32 * vector) if sheet else (None,):
+                cut = _cut(space, sheet, 32 * warps * vector * vectors, warps, width)
+                if 2 * cut.rows * cut.cols >= 32 * warps * vector and (sheet or cut.cols >= 4 * vector):
+                    yield cut
 
 
 @dataclass(frozen=True)
@@ -167,10 +172,10 @@ class Elementwise:
         return Config.of("apply", **vars(heuristic(self.space, target.multiprocessors)))
 
     def candidates(self, target: Target) -> Iterator[Config]:
-        return (Config.of("apply", **vars(tile)) for tile in candidates(self.space))
+        return (Config.of("apply", **vars(cut)) for cut in candidates(self.space))
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        launch(self.space, self.formula, Tile(**dict(config.knobs)), schedule, follows=False)
+        launch(self.space, self.formula, Cut(**dict(config.knobs)), schedule, follows=False)
 
 
 @dataclass(frozen=True)

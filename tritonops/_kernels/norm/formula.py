@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+from collections import namedtuple
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ..._core.activation import Activation
-from ..common.epilogue import Activate, accumulator, activate, exp, real, triton_dtype
+from ..._core.fused import PROLOGUE
+from ..._core.target import Target
+from ..common.epilogue import Activate, accumulator, activate, exp, real, triton_dtype, value_of
 from ..common.space import Space
-from .tiles import Operands, Tiling, load, locate
+from .tiles import INPUTS, PARAMETERS, Operands, Tile, Tiling, load, store
 
-PARAMETERS = ("weight", "bias", "post_mul", "post_add")
+Measure = Literal["centred", "exp", "value", "square", "abs", "negated_abs", "nonzero", "power"]
+Fold = Literal["mean", "sum", "max"]
+Scale = Literal["rsqrt", "sqrt_plus", "norm", "none"]
+
+Inputs: Any = namedtuple("Inputs", INPUTS)
+Parameters: Any = namedtuple("Parameters", PARAMETERS)
 
 
 @dataclass(frozen=True)
 class Formula:
-    """`activation(((s - centre) * scale(spread) * weight + bias) * post_mul + post_add)`, with `s = x + pre_add`.
+    """`activation(((s - centre) * scale(spread) * weight + bias) * post_mul + post_add)`.
 
-    `spread` folds a measure of every element:
+    `s` is `pre_activation((x + pre_bias) * pre_mul + pre_add)`, and `spread` folds a measure of every element:
 
     | measure   | centre  | measure of an element |
     |-----------|---------|-----------------------|
@@ -30,17 +38,18 @@ class Formula:
     | value, square, abs, negated_abs, nonzero, power | none | s, s², abs(s), -abs(s), s != 0, abs(s) ** power |
     """
 
-    measure: str = "centred"
-    fold: str = "mean"  # "mean", "sum" or "max"
-    scale: str = "rsqrt"  # rsqrt(v + eps); "sqrt_plus": 1 / (sqrt(v) + eps); "norm": 1 / max(root of v, eps); "none"
+    measure: Measure = "centred"
+    fold: Fold = "mean"
+    scale: Scale = "rsqrt"  # rsqrt(v + eps); "sqrt_plus": 1 / (sqrt(v) + eps); "norm": 1 / max(root of v, eps)
     eps: float = 0.0
     power: float | None = None
     weight_offset: float | None = None
-    factor: float | None = None  # a number for post_mul
-    shift: float | None = None  # a number for post_add
+    factor: float | None = None  # a number to add to post_mul, or to stand for it
+    shift: float | None = None  # a number to stand for post_add
     momentum: float | None = None  # of the running statistics
+    pre_activation: Activation = None
     activation: Activation = None
-    sum_dtype: torch.dtype = torch.float32  # what `s` is rounded to
+    sum_dtype: torch.dtype | None = None  # what `s` is rounded to, if it is
 
     @property
     def has_centre(self) -> bool:
@@ -48,124 +57,128 @@ class Formula:
 
     def compute_dtype(self, space: Space) -> torch.dtype:
         wide = (space.views[role].dtype for role in ("x", "y") if role in space.views)
-        return accumulator(self.sum_dtype, *wide)
+        return accumulator(self.sum_dtype or torch.float32, *wide)
 
-    def argument(self, space: Space) -> Terms:
+    def argument(self, space: Space, target: Target) -> Terms:
         compute = self.compute_dtype(space)
-        # Softmax's dtype= casts its input with no sum in sight.
-        rounds = "pre_add" in space.views or (self.measure == "exp" and self.sum_dtype != space.views["x"].dtype)
-        rounding = tl.constexpr(triton_dtype(self.sum_dtype)) if rounds else None
-        constants = (triton_dtype(compute), self.measure, self.fold, self.scale)
-        numbers = (self.eps, self.power, self.weight_offset, self.factor, self.shift, self.momentum)
-        activation = Activate.of(self.activation, compute)
-        return Terms._make((activation, rounding, *map(tl.constexpr, constants), *(real(n, compute) for n in numbers)))
+        rounds = space.views.keys() & PROLOGUE or self.measure == "exp"  # softmax's dtype= casts its input
+        # The reciprocal of a denormal eps is infinite, which would turn zeros into NaN.
+        eps = max(self.eps, torch.finfo(compute).tiny) if self.eps > 0 else self.eps
+        numbers = (eps, self.power, self.weight_offset, self.factor, self.shift, self.momentum)
+        return Terms._make(
+            (
+                *(Activate.of(activation, compute) for activation in (self.pre_activation, self.activation)),
+                *(real(n, compute) for n in numbers),
+                tl.constexpr(triton_dtype(self.sum_dtype)) if rounds and self.sum_dtype else None,
+                *map(tl.constexpr, (triton_dtype(compute), self.measure, self.fold, self.scale)),
+                tl.constexpr(target.batch_invariant),
+            )
+        )
 
 
 class Terms(NamedTuple):
     """A `Formula` as kernels take it."""
 
+    pre_activation: Any
     activation: Any
-    SUM_DTYPE: Any
-    DTYPE: Any
-    MEASURE: Any
-    FOLD: Any
-    SCALE: Any
     eps: Any
     power: Any
     weight_offset: Any
     factor: Any
     shift: Any
     momentum: Any
+    SUM_DTYPE: Any
+    DTYPE: Any
+    MEASURE: Any
+    FOLD: Any
+    SCALE: Any
+    PAIRWISE: Any  # whether sums take an order of their own, and not the one that is quickest for the tile
 
 
 @triton.jit
-def read(
-    t: Operands, at: Operands, g: Tiling, batch: tl.tensor, row: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr,
-    LAST_USE: tl.constexpr = False,
-) -> tl.tuple:  # fmt: skip
+def read(tensors: Operands, tiling: Tiling, tile: Tile, LAST_USE: tl.constexpr = False) -> Inputs:
     """What `prologue` needs from memory. Loads are apart from arithmetic so that all can be in flight at once."""
-    addends = (load(t.x, at.x, g, batch, row, start, RAGGED, LAST_USE),)
-    if t.pre_add is not None:
-        addends += (load(t.pre_add, at.pre_add, g, batch, row, start, RAGGED),)
-    return addends
+    return Inputs(
+        load(tensors.x, tiling.strides.x, tiling, tile, LAST_USE),
+        load(tensors.pre_bias, tiling.strides.pre_bias, tiling, tile),
+        load(tensors.pre_mul, tiling.strides.pre_mul, tiling, tile),
+        load(tensors.pre_add, tiling.strides.pre_add, tiling, tile),
+    )
 
 
 @triton.jit
-def fetch(
-    t: Operands, at: Operands, g: Tiling, batch: tl.tensor, row: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
-) -> tl.tuple:
-    """What `write` needs from memory."""
-    weight, bias, post_mul, post_add = 1.0, 0.0, 1.0, 0.0
-    if t.weight is not None:
-        weight = load(t.weight, at.weight, g, batch, row, start, RAGGED)
-    if t.bias is not None:
-        bias = load(t.bias, at.bias, g, batch, row, start, RAGGED)
-    if t.post_mul is not None:
-        post_mul = load(t.post_mul, at.post_mul, g, batch, row, start, RAGGED)
-    if t.post_add is not None:
-        post_add = load(t.post_add, at.post_add, g, batch, row, start, RAGGED)
-    return weight, bias, post_mul, post_add
+def fetch(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters:
+    """What `epilogue` needs from memory."""
+    return Parameters(
+        load(tensors.weight, tiling.strides.weight, tiling, tile),
+        load(tensors.bias, tiling.strides.bias, tiling, tile),
+        load(tensors.post_mul, tiling.strides.post_mul, tiling, tile),
+        load(tensors.post_add, tiling.strides.post_add, tiling, tile),
+    )
 
 
 @triton.jit
-def prologue(addends: tl.tuple, g: Tiling, f: Terms) -> tl.tensor:
-    """A tile of `x + pre_add`, rounded as torch's add would."""
-    s = addends[0].to(f.DTYPE)
-    if len(addends) > 1:
-        s += addends[1].to(f.DTYPE)
-    if f.SUM_DTYPE is not None:
-        s = s.to(f.SUM_DTYPE).to(f.DTYPE)
-    return tl.broadcast_to(s, (g.ROWS, g.COLS))
+def prologue(tensors: Operands, tiling: Tiling, formula: Terms, inputs: Inputs) -> tl.tensor:
+    x, pre_bias, pre_mul, pre_add = [tl.cast(operand, formula.DTYPE) for operand in inputs]
+    if tensors.pre_bias is not None:
+        x += pre_bias
+    if tensors.pre_mul is not None:
+        x *= pre_mul
+    if tensors.pre_add is not None:
+        x += pre_add
+    x = activate(x, formula.pre_activation)
+    if formula.SUM_DTYPE is not None:
+        x = x.to(formula.SUM_DTYPE).to(formula.DTYPE)
+    return tl.broadcast_to(x, (tiling.ROWS, tiling.COLS))
 
 
 @triton.jit
-def prologues(reads: tl.tuple, g: Tiling, f: Terms) -> tl.tuple:
-    return [prologue(addends, g, f) for addends in reads]
-
-
-@triton.jit
-def scale_of(spread: tl.tensor, f: Terms) -> tl.tensor:
-    if f.SCALE == "none":
-        scale = tl.full((1, 1), 1, f.DTYPE)
-    elif f.SCALE == "rsqrt":
-        scale = tl.rsqrt(spread + f.eps)
-    elif f.SCALE == "sqrt_plus":
-        scale = 1.0 / (tl.sqrt(spread) + f.eps)
+def scale_of(spread: tl.tensor, formula: Terms) -> tl.tensor:
+    eps = value_of(formula.eps, formula.DTYPE)
+    if formula.SCALE == "none":
+        scale = tl.full((1, 1), 1, formula.DTYPE)
+    elif formula.SCALE == "rsqrt":
+        scale = tl.rsqrt(spread + eps)
+    elif formula.SCALE == "sqrt_plus":
+        scale = 1.0 / (tl.sqrt(spread) + eps)
     else:
-        if f.MEASURE == "square":
+        if formula.MEASURE == "square":
             spread = tl.sqrt(spread)
-        elif f.MEASURE == "negated_abs":
+        elif formula.MEASURE == "negated_abs":
             spread = tl.abs(spread)
-        elif f.MEASURE == "power":
-            spread = tl.exp2(tl.log2(spread) / f.power)
-        scale = 1.0 / tl.where(spread < f.eps, tl.full((), f.eps, f.DTYPE), spread)
+        elif formula.MEASURE == "power":
+            spread = tl.exp2(tl.log2(spread) / value_of(formula.power, formula.DTYPE))
+        scale = 1.0 / tl.where(spread < eps, eps, spread)
     return scale
 
 
 @triton.jit
-def write(
-    t: Operands, at: Operands, g: Tiling, f: Terms, batch: tl.tensor, row: tl.tensor, start: tl.tensor,
-    RAGGED: tl.constexpr, s: tl.tensor, centre: tl.tensor, scale: tl.tensor, fetched: tl.tuple,
-) -> None:  # fmt: skip
-    """The epilogue. The centre is taken off first: folded into the bias, it would cancel."""
-    weight, bias, post_mul, post_add = [tl.cast(operand, f.DTYPE) for operand in fetched]
+def epilogue(
+    tensors: Operands, formula: Terms, s: tl.tensor, centre: tl.tensor, scale: tl.tensor, parameters: Parameters
+) -> tl.tensor:
+    """The centre is taken off first: folded into the bias, it would cancel."""
+    weight, bias, post_mul, post_add = [tl.cast(operand, formula.DTYPE) for operand in parameters]
     y = s - centre
-    if f.MEASURE == "exp":
+    if formula.MEASURE == "exp":
         y = exp(y)
-    if f.weight_offset is not None:
-        weight += f.weight_offset
-    y *= scale * weight
-    if t.bias is not None:
+    if formula.weight_offset is not None:
+        weight += value_of(formula.weight_offset, formula.DTYPE)
+    y *= scale if tensors.weight is None else scale * weight
+    if tensors.bias is not None:
         y += bias
-    y *= post_mul
-    if f.factor is not None:
-        y *= f.factor
-    if t.post_add is not None:
+    if formula.factor is not None:
+        factor = value_of(formula.factor, formula.DTYPE)
+        y *= factor if tensors.post_mul is None else post_mul + factor
+    elif tensors.post_mul is not None:
+        y *= post_mul
+    if formula.shift is not None:
+        y += value_of(formula.shift, formula.DTYPE)
+    elif tensors.post_add is not None:
         y += post_add
-    if f.shift is not None:
-        y += f.shift
-    pointers, mask = locate(t.y, at.y, g, batch, row, start, RAGGED)
-    tl.store(pointers, activate(y, f.activation), mask)
-    if t.sum is not None:
-        pointers, mask = locate(t.sum, at.sum, g, batch, row, start, RAGGED)
-        tl.store(pointers, s, mask)
+    return activate(y, formula.activation)
+
+
+@triton.jit
+def write(tensors: Operands, tiling: Tiling, tile: Tile, y: tl.tensor, s: tl.tensor) -> None:
+    store(tensors.y, tiling.strides.y, tiling, tile, y)
+    store(tensors.sum, tiling.strides.sum, tiling, tile, s)

@@ -21,7 +21,7 @@ from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
 from ..common.axes import constants, dim_of, divide, index_type, number, offset, steps, stride_of, vector, whole, within
 from ..common.dependent import await_previous
-from ..common.epilogue import accumulator, real, triton_dtype
+from ..common.epilogue import accumulator, real, triton_dtype, value_of
 from ..common.space import Dim, collapse, extent
 
 _MOST_UNROLLED = 17  # taps along one dim; wider windows loop
@@ -53,7 +53,7 @@ class Walk(NamedTuple):
     DEPTH: Any  # rows loaded before any is used
     STEPS: Any
     INDEX: Any
-    OVERLAP: Any
+    DEPENDENT: Any
 
 
 class Response(NamedTuple):
@@ -66,7 +66,7 @@ class Response(NamedTuple):
 
 @triton.jit
 def _respond(x: tl.tensor, energy: tl.tensor, f: Response) -> tl.tensor:
-    base = energy * f.coefficient + f.k
+    base = energy * value_of(f.coefficient, f.DTYPE) + value_of(f.k, f.DTYPE)
     if f.POWER == "three_quarters":
         root = tl.rsqrt(base)
         x *= root * tl.sqrt(root)
@@ -75,9 +75,9 @@ def _respond(x: tl.tensor, energy: tl.tensor, f: Response) -> tl.tensor:
     elif f.POWER == "one":
         x /= base
     elif f.POWER == "fraction":
-        x *= tl.exp2(tl.log2(base) * -f.beta)
+        x *= tl.exp2(tl.log2(base) * -value_of(f.beta, f.DTYPE))
     elif f.POWER != "zero":  # a whole power is defined for a negative base too
-        x *= tl.exp2(tl.log2(tl.abs(base)) * -f.beta)
+        x *= tl.exp2(tl.log2(tl.abs(base)) * -value_of(f.beta, f.DTYPE))
         if f.POWER == "odd":
             x = tl.where(base < 0, -x, x)
     return x
@@ -147,7 +147,7 @@ def lrn(t: Tensors, w: Walk, down: Reach, across: Reach, f: Response) -> None:
     mask = position < whole(w.count, w.INDEX)
     source, target, column = t.x + offset(position, w.x), t.y + offset(position, w.y), offset(position, w.column)
     first, length = segment.to(w.INDEX) * (w.DEPTH * w.STEPS), whole(down.size, w.INDEX)
-    await_previous(w.OVERLAP)
+    await_previous(w.DEPENDENT)
 
     passed_values: tl.tuple = ()
     passed_energies: tl.tuple = ()
@@ -185,7 +185,7 @@ def lrn_looped(t: Tensors, w: Walk, down: Reach, across: Reach, f: Response) -> 
     mask = position < whole(w.count, w.INDEX)
     source = t.x + offset(position, w.x) + row * whole(down.x_stride, w.INDEX)
     column = offset(position, w.column)
-    await_previous(w.OVERLAP)
+    await_previous(w.DEPENDENT)
     energy = tl.zeros((w.BLOCK,), f.DTYPE)
     for i in range(-down.before, down.taps - down.before):
         line = source + whole(down.x_stride, w.INDEX) * i
@@ -254,7 +254,7 @@ class LocalResponse:
         lanes, positions, compute = self._lanes, self._positions, self._compute
         block = 32 * config["warps"] * config["each"]
         segments = cdiv(self._down.dim.size, config["depth"] * config["steps"])
-        overlap = schedule.target.overlaps_launches
+        overlap = schedule.target.dependent_launch
         walk = Walk(
             count=number(extent(positions), unit=self._vector // lanes),
             x=steps(positions, "x", self._vector),
@@ -262,7 +262,7 @@ class LocalResponse:
             column=steps(positions, "column", self._vector // lanes),
             segments=number(segments, self._down.dim.fixed),
             INDEX=index_type(self.views.values()),
-            **constants(BLOCK=block, LANES=lanes, DEPTH=config["depth"], STEPS=config["steps"], OVERLAP=overlap),
+            **constants(BLOCK=block, LANES=lanes, DEPTH=config["depth"], STEPS=config["steps"], DEPENDENT=overlap),
         )
         response = Response(
             k=real(self.k, compute),
@@ -279,7 +279,7 @@ class LocalResponse:
             self._reach(self._across, lanes),
             response,
             warps=config["warps"],
-            overlapped=True,
+            dependent=True,
         )
 
     def _config(self, vectors: int, depth: int, count: int, warps: int) -> Config:

@@ -5,60 +5,62 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 import triton
 import triton.language as tl
 
 from ..._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp, powers_of_two
 from ..._core.schedule import Schedule
+from ..._core.target import Target
+from ..common.axes import number, whole
 from ..common.dependent import admit_next, await_previous
+from ..common.epilogue import real, value_of
 from ..common.fence import issue_loads
 from ..common.space import Dim, Space, extent, fold, leading, wasted
 from .formula import Formula, Terms
-from .statistics import Parts, merge_parts, publish, read_parts, read_step, stream, summarize
-from .tiles import Layout, Operands, Tiling, locate, offset_of, place
-
-PARTIALS = ("partial_centre", "partial_spread")
-STATISTICS = ("centre", "spread", "running_mean", "running_var")
+from .layout import Layout
+from .statistics import Parts, merge_parts, publish, read_all, read_parts, stream, summarize
+from .tiles import INPUTS, PARTIALS, STATISTICS, Operands, Tiling, offset_of, place, side_by_side, store
 
 _CHUNKS = 4
 _MOST_PARTS = 8192  # one program merges them in registers
 _MOST_STEPS = 256  # a lane adds up its steps one after another, so more would cost digits
+_INVARIANT_STEPS = 4  # of a split, where the batch has no say: partial results then stay under 2% of the input
 _SHORT_RUN = 16 * VECTOR_BYTES
 
 
 @triton.jit
-def partial_moments(
-    t: Operands, at: Operands, g: Tiling, f: Terms, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr
+def tritonops_partial_moments(
+    tensors: Operands, tiling: Tiling, formula: Terms, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr
 ) -> None:
     """Each split leaves PER_SPLIT partial results for each reduction. STAGES is 0 for splits of one step."""
-    batch, row, split = place(g)
-    await_previous(g.OVERLAP)
-    admit_next(g.OVERLAP)
-    begin = split * g.steps * (g.COLS * g.CHUNKS)
-    end = tl.minimum(begin + g.steps * (g.COLS * g.CHUNKS), g.cols.times * g.cols.unit)
+    first, span = place(tiling, tl.program_id(0)), whole(tiling.span, tiling.INDEX)
+    length = tl.minimum(span, whole(tiling.cols, tiling.INDEX) - first.start)
+    await_previous(tiling.DEPENDENT)
+    admit_next(tiling.DEPENDENT)
+
     if STAGES > 0:
-        centre, total = stream(t, at, g, f, batch, row, begin, end, STAGES)
+        centre, total = stream(tensors, tiling, formula, first, length, STAGES)
     else:
-        tiles, valid = read_step(t, at, g, f, batch, row, begin, True)
-        centre, total = summarize(tiles, valid, f, 1.0 / (end - begin).to(f.DTYPE))
-    pointers, mask = locate(t.partial_spread, at.partial_spread, g, batch, row, 0, False)
-    tl.store(pointers + split * PER_SPLIT, total, mask)
-    if t.partial_centre is not None:
-        pointers, mask = locate(t.partial_centre, at.partial_centre, g, batch, row, 0, False)
-        tl.store(pointers + split * PER_SPLIT, centre, mask)
+        tiles = side_by_side(tiling, first, 0, tiling.CHUNKS)
+        values = read_all(tensors, tiling, formula, tiles, True)
+        centre, total = summarize(values, tiles, formula, 1.0 / length.to(formula.DTYPE))
+
+    part = first.start // span * PER_SPLIT
+    store(tensors.partial_spread + part, tiling.strides.partial_spread, tiling, first, total)
+    if tensors.partial_centre is not None:
+        store(tensors.partial_centre + part, tiling.strides.partial_centre, tiling, first, centre)
 
 
 @triton.jit
-def merge_moments(t: Operands, at: Operands, g: Tiling, f: Terms, parts: Parts) -> None:
-    batch, row, _ = place(g)
-    admit_next(g.OVERLAP)
-    await_previous(g.OVERLAP)
-    first = offset_of(at.partial_spread, g, (batch, row)) + tl.full((g.ROWS, 1), 0, g.INDEX)
-    centres, totals = read_parts(t, f, parts, first, row < g.rows.times * g.rows.unit)
+def tritonops_merge_moments(tensors: Operands, tiling: Tiling, formula: Terms, parts: Parts) -> None:
+    tile = place(tiling, tl.program_id(0))
+    admit_next(tiling.DEPENDENT)
+    await_previous(tiling.DEPENDENT)
+    where = offset_of(tiling.strides.partial_spread, tiling, (tile.batch, tile.row)) + tl.zeros_like(tile.row)
+    centres, totals = read_parts(tensors, formula, parts, where, tile.row < whole(tiling.rows, tiling.INDEX))
     issue_loads()
-    centre, spread = merge_parts(centres, totals, f, parts)
-    publish(t, at, g, f, batch, row, centre, spread, parts.elements)
+    centre, spread = merge_parts(centres, totals, formula, parts)
+    publish(tensors, tiling, formula, tile, centre, spread, value_of(parts.elements, formula.DTYPE))
 
 
 @dataclass(frozen=True)
@@ -79,25 +81,32 @@ class Partials:
     count: int  # for each reduction
 
 
-def _channel_run(space: Space) -> int:
-    """How many leading dims make up the "channels" of channels-last data; 0 if reductions lie along memory.
+def channel_run(dims: Sequence[Dim], itemsize: int) -> int:
+    """How many leading elements make up the "channels" of channels-last data; 0 if reductions lie along memory.
 
     A few channels per group would make for narrow loads. So they get partial results of their own, as if they were
     not reduced, and are merged with the splits.
     """
-    x, dims = space.views["x"], space.only(["x"]).dims
-    short = len(dims) > 2 and dims[0].size * x.dtype.itemsize < _SHORT_RUN and dims[1].continues(dims[0], "x")
-    if len(dims) < 2 or (dims[0].reduced and not short):
+    short = any(dim.reduced for dim in dims[2:]) and dims[0].size * itemsize < _SHORT_RUN
+    if len(dims) < 2 or (dims[0].reduced and not (short and dims[1].continues(dims[0], "x"))):
         return 0
     return extent(dims[: 1 + dims[0].reduced])
 
 
-def _axes(space: Space, split: Split) -> tuple[list[Dim], list[Dim], list[Dim]]:
+def _channels(space: Space, target: Target) -> int:
+    dims = space.sample if target.batch_invariant else space.only(["x"]).dims
+    return channel_run(dims, space.views["x"].dtype.itemsize)
+
+
+def _axes(space: Space, split: Split, target: Target) -> tuple[list[Dim], list[Dim], list[Dim]]:
     """Batch, rows and columns. Reduced dims among the rows are merged later."""
-    run, dims = _channel_run(space), list(space.dims)
-    if not run:
-        rows, batch = leading(space.kept, split.rows)
-        return batch, rows, space.reduced
+    run, dims = _channels(space, target), list(space.dims)
+    if not run or target.batch_invariant:  # the batch may lie anywhere in memory, and must not move a reduced dim
+        short = space.sample[0].size if run and space.sample[0].reduced else 1
+        count = next(i for i in range(len(dims) + 1) if extent(space.reduced[:i]) >= short)
+        rows, batch = leading(space.kept, max(1, split.rows // short))
+        rows = space.reduced[:count] + rows
+        return batch, rows, space.reduced[count:]
     count = next(i for i in range(len(dims) + 1) if extent(dims[:i]) == run)
     rows, rest = dims[:count], dims[count:]
     if wasted(run, split.rows) > 1 / 4 and rest[0].reduced and rest[0].continues(rows[-1], "x"):
@@ -113,13 +122,15 @@ def launch_partials(
     numbering = numbering or space.group_strides()
     groups, dtype, roles = extent(space.kept), formula.compute_dtype(space), PARTIALS[not formula.has_centre :]
     # As an operand, the numbering lets dims be joined only where the partial results allow it too.
-    numbered = space.adding("group", space.views["x"], numbering).only(["x", "pre_add", "group"])
-    batch, rows, cols = _axes(numbered, split)
+    numbered = space.adding("group", space.views["x"], numbering).only([*INPUTS, "group"])
+    batch, rows, cols = _axes(numbered, split, schedule.target)
     width, length, step = extent(dim for dim in rows if dim.reduced), extent(cols), split.cols * _CHUNKS
     wanted = cdiv(split.waves * schedule.target.multiprocessors, extent(batch) * cdiv(extent(rows), split.rows))
     budget = max(1 << 19, space.views["x"].nbytes // 80) // (groups * width * len(roles) * dtype.itemsize)
     splits = clamp(max(min(wanted, budget), cdiv(length, step * _MOST_STEPS)), 1, max(1, _MOST_PARTS // width))
     steps = max(1, length // (splits * step) if splits == wanted <= budget // 2 else cdiv(length, splits * step))
+    if schedule.target.batch_invariant:
+        steps = _INVARIANT_STEPS
     steps = max(steps, cdiv(length, max(1, _MOST_PARTS // width) * step))
     splits = cdiv(length, steps * step)
     count = splits * width
@@ -134,17 +145,16 @@ def launch_partials(
 
     views = {role: view for role, view in numbered.views.items() if role != "group"} | buffers
     axes = (list(placed(batch)), list(placed(rows, among_rows=True)), list(placed(cols)))
-    tiles = Layout(views, *axes, split.rows, split.cols, _CHUNKS, steps)
+    span = steps * step
+    tiles = Layout(views, *axes, split.rows, split.cols, _CHUNKS, number(span, unit=step))
     constants = map(tl.constexpr, (width, split.stages if steps > 1 else 0))
-    tiles.launch(schedule, partial_moments, formula.argument(space), *constants, warps=split.warps)
+    terms = formula.argument(space, schedule.target)
+    tiles.launch(schedule, tritonops_partial_moments, terms, *constants, warps=split.warps)
 
     for role, buffer in buffers.items():
         space = space.adding(role, buffer, [stride * count for stride in numbering])
-    span = steps * step
     numbers = (count, count - width, span, length - (splits - 1) * span, length * width)
-    # Triton compiles anew for integers that are 1 or a multiple of 16, but never for floats.
-    exact = dtype == torch.float64
-    parts = Parts._make((*(n if exact else float(n) for n in numbers), tl.constexpr(max(ceil_pow2(count), 32))))
+    parts = Parts._make((*(real(n, dtype) for n in numbers), tl.constexpr(max(ceil_pow2(count), 32))))
     return Partials(space, parts, count)
 
 
@@ -155,26 +165,27 @@ def launch_merge(partials: Partials, formula: Formula, schedule: Schedule) -> No
     block_rows, warps = (512 // block, 4) if block <= 64 else (1, clamp(block // 256, 1, 16))
     rows, batch = leading(space.kept, block_rows)
     tiles = Layout(space.views, batch, rows, [], block_rows, 1)
-    tiles.launch(schedule, merge_moments, formula.argument(partials.space), partials.parts, warps=warps)
+    terms = formula.argument(partials.space, schedule.target)
+    tiles.launch(schedule, tritonops_merge_moments, terms, partials.parts, warps=warps)
 
 
-def _split(space: Space, warps: int, waves: int, vectors: int = 8, stages: int = 3) -> Split:
-    lanes, run = space.views["x"].lanes, _channel_run(space)
+def _split(space: Space, target: Target, warps: int, waves: int, vectors: int = 8, stages: int = 3) -> Split:
+    vector, run = space.views["x"].vector, _channels(space, target)
     rows = 1
     if run:
-        widths = powers_of_two(4 * lanes, max(4, vectors) * lanes)
+        widths = powers_of_two(4 * vector, max(4, vectors) * vector)
         rows = next((rows for rows in reversed(widths) if wasted(run, rows) <= 1 / 4), widths[0])
-    return Split(rows, max(1, 32 * warps * lanes // rows), warps, waves, stages)
+    return Split(rows, max(1, 32 * warps * vector // rows), warps, waves, stages)
 
 
-def heuristic(space: Space) -> Split:
-    return _split(space, 4, 4)
+def heuristic(space: Space, target: Target) -> Split:
+    return _split(space, target, 4, 4)
 
 
-def candidates(space: Space) -> Iterator[Split]:
+def candidates(space: Space, target: Target) -> Iterator[Split]:
     for warps, waves in ((4, 2), (4, 4), (4, 8), (4, 32), (8, 1), (8, 2), (8, 4)):
-        yield _split(space, warps, waves)
+        yield _split(space, target, warps, waves)
     for warps, waves, vectors in ((4, 4, 4), (4, 2, 4), (8, 2, 16), (8, 4, 32)):
-        yield _split(space, warps, waves, vectors)
+        yield _split(space, target, warps, waves, vectors)
     for waves, stages in ((4, 1), (8, 1), (2, 5)):
-        yield _split(space, 4, waves, stages=stages)
+        yield _split(space, target, 4, waves, stages=stages)

@@ -11,6 +11,7 @@ from ..._core.target import Target
 from ..common.space import Space, extent
 from . import apply, moments, resident, streamed
 from .formula import Formula
+from .tiles import INPUTS, PARTIALS, STATISTICS
 
 _FUSED_PARTS = 256  # per program of `apply`: beyond that a launch of its own merges them for less
 _ALWAYS_RESIDENT = 16384  # contiguous elements: so short a row is done before a second launch could start
@@ -28,6 +29,8 @@ class Reduction:
         return self.tuning_sizes
 
     def heuristic(self, target: Target) -> Config:
+        if target.batch_invariant:
+            return self._invariant(target)
         space, enough = self.space, target.multiprocessors * 31 // 32
         groups, length = extent(space.kept), extent(space.reduced)
         held = resident.heuristic(space, self.formula, target.multiprocessors)
@@ -46,8 +49,8 @@ class Reduction:
         return self.split_heuristic(target) if length > 1 or held is None else held
 
     def split_heuristic(self, target: Target) -> Config:
-        tile = apply.heuristic(self._applied(), target.multiprocessors) if "y" in self.space.views else None
-        return _split_config(moments.heuristic(self.space), tile)
+        cut = apply.heuristic(self._applied(), target.multiprocessors) if "y" in self.space.views else None
+        return _split_config(moments.heuristic(self.space, target), cut)
 
     def candidates(self, target: Target) -> Iterator[Config]:
         space = self.space
@@ -66,35 +69,41 @@ class Reduction:
         """The two passes hardly affect each other, so each varies alone."""
         usual = self.split_heuristic(target)
         yield usual
-        for split in moments.candidates(self.space):
+        for split in moments.candidates(self.space, target):
             yield usual.but(**vars(split))
         if "y" in self.space.views:
             yield usual.but(fuse=0)
-            for tile in apply.candidates(self._applied()):
-                yield _split_config(moments.heuristic(self.space), tile)
+            for cut in apply.candidates(self._applied()):
+                yield _split_config(moments.heuristic(self.space, target), cut)
 
     def build(self, config: Config, schedule: Schedule) -> None:
         space, formula = self.space, self.formula
         if config.algorithm == "resident":
             return resident.build(space, formula, config, schedule)
         if "y" in space.views:
-            schedule.reread_bytes = sum(space.views[role].nbytes for role in ("x", "pre_add") if role in space.views)
+            schedule.reread_bytes = sum(space.views[role].nbytes for role in INPUTS if role in space.views)
         if config.algorithm == "streamed":
             return streamed.build(space, formula, config, schedule)
         partials = moments.launch_partials(space, formula, split_of(config), schedule)
         if "y" not in space.views:
             return moments.launch_merge(partials, formula, schedule)
-        tile = tile_of(config)
-        if config["fuse"] and _can_merge_while_applying(partials, tile):
-            return apply.launch(partials.space, formula, tile, schedule, partials.parts)
+        cut = cut_of(config)
+        if config["fuse"] and _can_merge_while_applying(partials, cut):
+            return apply.launch(partials.space, formula, cut, schedule, partials.parts)
         space = partials.space
         for role in ("centre", "spread")[not formula.has_centre :]:
             if role not in space.views:
                 buffer = schedule.allocate((extent(space.kept),), formula.compute_dtype(space))
                 space = space.adding(role, buffer, space.group_strides())
         moments.launch_merge(replace(partials, space=space), formula, schedule)
-        unused = (*moments.PARTIALS, "running_mean", "running_var")
-        return apply.launch(space.only(space.views.keys() - unused), formula, tile, schedule)
+        unused = (*PARTIALS, "running_mean", "running_var")
+        return apply.launch(space.only(space.views.keys() - unused), formula, cut, schedule)
+
+    def _invariant(self, target: Target) -> Config:
+        """From one sample alone."""
+        space = self.space
+        is_narrow = moments.channel_run(space.sample, space.views["x"].dtype.itemsize) and extent(space.reduced) > 256
+        return (None if is_narrow else resident.invariant(space, self.formula)) or self.split_heuristic(target)
 
     def _applied(self) -> Space:
         """The space as `apply` will see it, to choose its tile by."""
@@ -110,8 +119,8 @@ class Reduction:
         return len(self.space.only(["x"]).reduced) == 1 and not resident.is_across(self.space)
 
 
-def _split_config(split: moments.Split, tile: apply.Tile | None) -> Config:
-    second = {} if tile is None else {"fuse": 1} | {f"apply_{knob}": value for knob, value in vars(tile).items()}
+def _split_config(split: moments.Split, cut: apply.Cut | None) -> Config:
+    second = {} if cut is None else {"fuse": 1} | {f"apply_{knob}": value for knob, value in vars(cut).items()}
     return Config.of("split", **vars(split), **second)
 
 
@@ -119,11 +128,11 @@ def split_of(config: Config) -> moments.Split:
     return moments.Split(config["rows"], config["cols"], config["warps"], config["waves"], config["stages"])
 
 
-def tile_of(config: Config) -> apply.Tile:
-    return apply.Tile(config["apply_sheet"], config["apply_rows"], config["apply_cols"], config["apply_warps"])
+def cut_of(config: Config) -> apply.Cut:
+    return apply.Cut(config["apply_sheet"], config["apply_rows"], config["apply_cols"], config["apply_warps"])
 
 
-def _can_merge_while_applying(partials: moments.Partials, tile: apply.Tile) -> bool:
-    at = apply.layout(partials.space, tile).addresses.partial_spread
-    one_group = not (at.has_rows or at.has_cols)
-    return one_group and partials.count <= _FUSED_PARTS and not partials.space.views.keys() & moments.STATISTICS
+def _can_merge_while_applying(partials: moments.Partials, cut: apply.Cut) -> bool:
+    strides = apply.layout(partials.space, cut).strides.partial_spread
+    one_group = not (strides.has_rows or strides.has_cols)
+    return one_group and partials.count <= _FUSED_PARTS and not partials.space.views.keys() & STATISTICS

@@ -10,14 +10,16 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from ..._core.geometry import cdiv, ceil_pow2, clamp, powers_of_two
+from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2, powers_of_two
 from ..._core.schedule import Config, Schedule
+from ..common.axes import whole
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
 from ..common.space import Space, extent, leading, wasted
-from .formula import PARAMETERS, Formula, Terms, fetch, prologues, read, scale_of, write
+from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of, write
+from .layout import Layout
 from .statistics import publish, summarize
-from .tiles import Layout, Operands, Tiling, place
+from .tiles import INPUTS, PARAMETERS, Operands, Tiling, place, side_by_side
 
 _MOST_CHUNKS = 10
 _MOST_ELEMENTS = 40960  # of a program, in float32: five eighths of a multiprocessor's registers
@@ -25,36 +27,30 @@ _DATA_REGISTERS = 88  # of a thread: with addresses and temporaries, 16 warps st
 
 
 @triton.jit
-def resident(t: Operands, at: Operands, g: Tiling, f: Terms, AHEAD: tl.constexpr) -> None:
-    """The parameters of AHEAD chunks are loaded with the input, and the others that many chunks before their use."""
-    batch, row, _ = place(g)
-    await_previous(g.OVERLAP)
-    length = g.cols.times * g.cols.unit
-    tiles, valid, fetched = (), (), ()
-    for k in tl.static_range(g.CHUNKS):  # only the last chunk can be ragged
-        tiles += (read(t, at, g, batch, row, k * g.COLS, g.RAGGED & (k == g.CHUNKS - 1)),)
-        if g.RAGGED & (k == g.CHUNKS - 1):
-            valid += (tl.arange(0, g.COLS)[None, :] + k * g.COLS < length,)
-        else:
-            valid += (tl.full((1, 1), 1, tl.int1),)
+def tritonops_norm_resident(tensors: Operands, tiling: Tiling, formula: Terms, AHEAD: tl.constexpr) -> None:
+    """The parameters of AHEAD tiles are loaded with the input, and the others that many tiles before their use."""
+    tiles = side_by_side(tiling, place(tiling, tl.program_id(0)), 0, tiling.RAGGED)
+    length = whole(tiling.cols, tiling.INDEX).to(formula.DTYPE)
+    await_previous(tiling.DEPENDENT)
+
+    inputs, parameters = [read(tensors, tiling, tile) for tile in tiles], ()
     for k in tl.static_range(AHEAD):
-        fetched += (fetch(t, at, g, batch, row, k * g.COLS, g.RAGGED & (k == g.CHUNKS - 1)),)
+        parameters += (fetch(tensors, tiling, tiles[k]),)
     if AHEAD > 0:  # otherwise registers are short, and ptxas must be free to save them
         issue_loads()
-    tiles = prologues(tiles, g, f)
-    share = 1.0 / tl.cast(length, f.DTYPE)
-    centre, spread = summarize(tiles, valid, f, share)
-    if f.FOLD == "mean":
-        spread *= share
-    publish(t, at, g, f, batch, row, centre, spread, length)
-    if t.y is not None:
-        scale = scale_of(spread, f)
-        for k in tl.static_range(g.CHUNKS):
-            if k + AHEAD < g.CHUNKS:
-                fetched += (fetch(t, at, g, batch, row, (k + AHEAD) * g.COLS, g.RAGGED & (k + AHEAD == g.CHUNKS - 1)),)
-            write(
-                t, at, g, f, batch, row, k * g.COLS, g.RAGGED & (k == g.CHUNKS - 1), tiles[k], centre, scale, fetched[k]
-            )
+    sums = [prologue(tensors, tiling, formula, each) for each in inputs]
+
+    centre, total = summarize(sums, tiles, formula, 1.0 / length)
+    spread = total * (1.0 / length) if formula.FOLD == "mean" else total
+    publish(tensors, tiling, formula, tiles[0], centre, spread, length)
+
+    if tensors.y is not None:
+        scale = scale_of(spread, formula)
+        for k in tl.static_range(tiling.CHUNKS):
+            if k + AHEAD < tiling.CHUNKS:
+                parameters += (fetch(tensors, tiling, tiles[k + AHEAD]),)
+            y = epilogue(tensors, formula, sums[k], centre, scale, parameters[k])
+            write(tensors, tiling, tiles[k], y, sums[k])
 
 
 def is_across(space: Space) -> bool:
@@ -76,7 +72,7 @@ def layout(space: Space, config: Config, chunks: int) -> Layout:
 def _gathers_parameters(space: Space) -> bool:
     """Whether a vector of the input can straddle two channels, as in planes of 7 x 7."""
     inner, *outer = space.reduced
-    return inner.size % space.views["x"].lanes != 0 and any(
+    return inner.size % space.views["x"].vector != 0 and any(
         dim.strides.get(role) and not inner.strides[role] for dim in outer for role in ("weight", "bias")
     )
 
@@ -84,7 +80,8 @@ def _gathers_parameters(space: Space) -> bool:
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
     tiles = layout(space, config, max(1, cdiv(extent(space.reduced), config["cols"])))
     ahead = _chunks_ahead(space, formula, tiles, config["warps"]) if config["prefetch"] else 0
-    tiles.launch(schedule, resident, formula.argument(space), tl.constexpr(ahead), warps=config["warps"])
+    terms = formula.argument(space, schedule.target)
+    tiles.launch(schedule, tritonops_norm_resident, terms, tl.constexpr(ahead), warps=config["warps"])
 
 
 def _chunks_ahead(space: Space, formula: Formula, tiles: Layout, warps: int) -> int:
@@ -92,7 +89,7 @@ def _chunks_ahead(space: Space, formula: Formula, tiles: Layout, warps: int) -> 
     elements = cdiv(tiles.block_rows * tiles.block_cols, 32 * warps)  # of one chunk, in one thread
     read, fetched = (
         sum(_registers(space, role, elements) for role in roles if role in space.views)
-        for roles in (("x", "pre_add"), PARAMETERS)
+        for roles in (INPUTS, PARAMETERS)
     )
     held = max(read, elements * formula.compute_dtype(space).itemsize // 4)
     spare = min(_DATA_REGISTERS, 1536 // warps) - tiles.chunks * held
@@ -106,9 +103,9 @@ def _registers(space: Space, role: str, elements: int) -> int:
         return 1
     inner = space.dims[0]
     run = inner.size if is_across(space) else extent(space.reduced)
-    in_vectors = run % x.lanes == 0 and not x.misalignment
+    in_vectors = run % x.vector == 0 and not x.misalignment
     if in_vectors and inner.strides[role] == 0:
-        return 2 * cdiv(elements, x.lanes)  # a vector can straddle two values
+        return 2 * cdiv(elements, x.vector)  # a vector can straddle two values
     packed = in_vectors and inner.strides[role] == 1 and not view.misalignment
     return elements * (view.dtype.itemsize if packed else max(4, view.dtype.itemsize)) // 4
 
@@ -129,40 +126,50 @@ def _config(rows: int, cols: int, warps: int) -> Config:
     return Config.of("resident", rows=rows, cols=cols, warps=warps, prefetch=1)
 
 
-def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | None:
-    """None where a reduction does not fit."""
-    length, groups, lanes = max(1, extent(space.reduced)), extent(space.kept), space.views["x"].lanes
+def _row_width(length: int, vector: int) -> int:
+    """The narrowest tile that keeps a thread's share small. Less than a cache line only to avoid idle lanes."""
+    *narrower, widest = _widths(length, 4 * vector)
+    return next((n for n in narrower if cdiv(length, n) <= 5 and (n >= 8 * vector or length % (2 * n))), widest)
+
+
+def _fitted(space: Space, formula: Formula, cols: int, few: bool = False) -> Config | None:
+    """With the rows and warps that suit tiles of this width. None where a reduction does not fit."""
+    padded, vector = cdiv(max(1, extent(space.reduced)), cols) * cols, space.views["x"].vector
     capacity = _capacity(space, formula) * 4 // 5
-    if is_across(space):
-        cols = next(cols for cols in _widths(length, 8) if cdiv(length, cols) <= 5)
-        padded = cdiv(length, cols) * cols
-        rows = min(clamp(ceil_pow2(8192 // padded), 4 * lanes, 1024), ceil_pow2(groups))
-        if rows * padded > capacity:
-            rows //= 2
-        warps = clamp(ceil_pow2(rows * padded // 2048), 4, 16)
-        return _config(rows, cols, warps) if rows * padded <= capacity else None
-    few = groups < 2 * multiprocessors  # latency decides, so spread each row over more threads
-    *narrower, cols = _widths(length, 4 * lanes)
-    # The narrowest tile that keeps a thread's share small. Less than a cache line only to avoid idle lanes.
-    cols = next((n for n in narrower if cdiv(length, n) <= 5 and (n >= 8 * lanes or length % (2 * n))), cols)
-    if few and 1024 < length <= 16384:
-        cols = ceil_pow2(length) // 2
-    padded = cdiv(length, cols) * cols
     if padded > capacity:
         return None
-    warps = clamp(cols // (32 * lanes), 1 if few else 4, 16)
-    rows = max(1, 32 * warps * lanes // cols) * (2 if padded == cols and not few else 1)
-    return _config(rows, cols, warps)
+    if is_across(space):
+        rows = min(clamp(ceil_pow2(8192 // padded), 4 * vector, 1024), ceil_pow2(extent(space.kept)))
+        rows = min(rows, floor_pow2(capacity // padded))
+        return _config(rows, cols, clamp(ceil_pow2(rows * padded // 2048), 4, 16))
+    warps = clamp(cols // (32 * vector), 1 if few else 4, 16)
+    return _config(max(1, 32 * warps * vector // cols) * (2 if padded == cols and not few else 1), cols, warps)
+
+
+def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | None:
+    """None where a reduction does not fit."""
+    length, groups, vector = max(1, extent(space.reduced)), extent(space.kept), space.views["x"].vector
+    if is_across(space):
+        config = _fitted(space, formula, next(cols for cols in _widths(length, 8) if cdiv(length, cols) <= 5))
+        return config if config and config["rows"] >= min(2 * vector, ceil_pow2(groups)) else None
+    few = groups < 2 * multiprocessors  # latency decides, so spread each row over more threads
+    cols = ceil_pow2(length) // 2 if few and 1024 < length <= 16384 else _row_width(length, vector)
+    return _fitted(space, formula, cols, few)
+
+
+def invariant(space: Space, formula: Formula) -> Config | None:
+    """The order of a pairwise sum depends on the tiles' width alone, and this one on nothing but the length."""
+    return _fitted(space, formula, _row_width(max(1, extent(space.reduced)), space.views["x"].vector))
 
 
 def candidates(space: Space, formula: Formula) -> Iterator[Config]:
-    length, groups, lanes = max(1, extent(space.reduced)), extent(space.kept), space.views["x"].lanes
+    length, groups, vector = max(1, extent(space.reduced)), extent(space.kept), space.views["x"].vector
     across = is_across(space)
-    for cols in _widths(length, 8 if across else 4 * lanes)[-3:]:
+    for cols in _widths(length, 8 if across else 4 * vector)[-3:]:
         padded = cdiv(length, cols) * cols
         for warps in (2, 4, 8, 16, 32):
-            for rows in powers_of_two(min(2 * lanes, ceil_pow2(groups)) if across else 1, ceil_pow2(groups)):
-                per_thread, vectors = rows * padded / (32 * warps), rows * cols / (32 * warps * lanes)
+            for rows in powers_of_two(min(2 * vector, ceil_pow2(groups)) if across else 1, ceil_pow2(groups)):
+                per_thread, vectors = rows * padded / (32 * warps), rows * cols / (32 * warps * vector)
                 if (
                     rows * padded <= _capacity(space, formula)
                     and 1 <= vectors <= 8

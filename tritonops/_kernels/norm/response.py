@@ -13,11 +13,11 @@ from ..._core.geometry import View, cdiv, ceil_pow2, clamp
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
 from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import real
+from ..common.epilogue import real, value_of
 from ..common.space import Space
 from . import apply, moments
 from .formula import Formula
-from .reduction import Reduction, split_of, tile_of
+from .reduction import Reduction, cut_of, split_of
 
 _TILE = 8192
 
@@ -38,25 +38,27 @@ def _magnitudes(
 
 
 @triton.jit
-def response_gain(
-    t: GainTensors, parts: tl.tensor, weight_stride: tl.tensor, eps: tl.tensor, CHANNELS: tl.constexpr,
-    BLOCK: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+def tritonops_response_gain(
+    tensors: GainTensors, parts: tl.tensor, weight_stride: tl.tensor, eps: tl.tensor, CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr, PARTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One sample's `1 + weight * g / (mean(g) + eps)`, where `g` is each channel's L2 norm."""
-    admit_next(OVERLAP)
-    await_previous(OVERLAP)
+    admit_next(DEPENDENT)
+    await_previous(DEPENDENT)
     first = tl.program_id(0).to(tl.int64) * CHANNELS
-    energy, lane = t.energy + first * parts, tl.arange(0, BLOCK)
-    total = tl.full((BLOCK,), 0, t.gain.dtype.element_ty)
+    energy, lane = tensors.energy + first * parts, tl.arange(0, BLOCK)
+    total = tl.full((BLOCK,), 0, tensors.gain.dtype.element_ty)
     for start in range(0, CHANNELS, BLOCK):
         total += _magnitudes(energy, start + lane, parts, CHANNELS, PARTS)
-    scale = 1.0 / (tl.sum(total) / CHANNELS + eps)
+    scale = 1.0 / (tl.sum(total) / CHANNELS + value_of(eps, total.dtype))
     for start in range(0, CHANNELS, BLOCK):
         channel = start + lane
         response = (total if BLOCK >= CHANNELS else _magnitudes(energy, channel, parts, CHANNELS, PARTS)) * scale
-        if t.weight is not None:
-            response *= tl.load(t.weight + channel.to(tl.int64) * weight_stride, channel < CHANNELS).to(response.dtype)
-        tl.store(t.gain + first + channel, 1.0 + response, channel < CHANNELS)
+        if tensors.weight is not None:
+            response *= tl.load(tensors.weight + channel.to(tl.int64) * weight_stride, channel < CHANNELS).to(
+                response.dtype
+            )
+        tl.store(tensors.gain + first + channel, 1.0 + response, channel < CHANNELS)
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,9 @@ class GlobalResponse:
         gain = schedule.allocate((samples, channels), compute)
         parts = ceil_pow2(partials.count)
         block = min(ceil_pow2(channels), cdiv(_TILE, parts))
-        constants = map(tl.constexpr, (channels, block, parts, schedule.target.overlaps_launches))
+        constants = map(tl.constexpr, (channels, block, parts, schedule.target.dependent_launch))
         schedule.launch(
-            response_gain,
+            tritonops_response_gain,
             samples,
             GainTensors(partials.space.views["partial_spread"], self.weight, gain),
             partials.count,
@@ -99,7 +101,7 @@ class GlobalResponse:
             real(self.eps, compute),
             *constants,
             warps=clamp(block * parts // 256, 1, 16),
-            overlapped=True,
+            dependent=True,
         )
         schedule.reread_bytes = space.views["x"].nbytes
-        apply.launch(replace(space, views={**space.views, "weight": gain}), formula, tile_of(config), schedule)
+        apply.launch(replace(space, views={**space.views, "weight": gain}), formula, cut_of(config), schedule)

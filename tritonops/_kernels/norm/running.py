@@ -11,29 +11,32 @@ import triton.language as tl
 from ..._core.geometry import View
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
+from ..common.axes import whole
 from ..common.dependent import await_previous
+from ..common.epilogue import real, value_of
 from ..common.space import Dim, extent, leading
 from .formula import Terms
+from .layout import Layout
 from .reduction import Reduction
 from .statistics import publish
-from .tiles import Layout, Operands, Tiling, load, place
+from .tiles import Operands, Tiling, load, moved, place
 
 _CHANNELS, _SAMPLES = 32, 16
 
 
 @triton.jit
-def update_running(t: Operands, at: Operands, g: Tiling, f: Terms, elements: tl.tensor) -> None:
+def tritonops_update_running(tensors: Operands, tiling: Tiling, formula: Terms, elements: tl.tensor) -> None:
     """The instances' means and variances come as one partial result for each sample."""
-    batch, row, _ = place(g)
-    await_previous(g.OVERLAP)
-    samples = g.cols.times * g.cols.unit
-    mean, var = tl.full((g.ROWS, g.COLS), 0, f.DTYPE), tl.full((g.ROWS, g.COLS), 0, f.DTYPE)
-    for start in range(0, samples, g.COLS):
-        valid = start + tl.arange(0, g.COLS)[None, :] < samples
-        mean += tl.where(valid, load(t.partial_centre, at.partial_centre, g, batch, row, start, True).to(f.DTYPE), 0.0)
-        var += tl.where(valid, load(t.partial_spread, at.partial_spread, g, batch, row, start, True).to(f.DTYPE), 0.0)
+    first, samples = place(tiling, tl.program_id(0)), whole(tiling.cols, tiling.INDEX)
+    await_previous(tiling.DEPENDENT)
+    mean = tl.full((tiling.ROWS, tiling.COLS), 0, formula.DTYPE)
+    var = tl.zeros_like(mean)
+    for start in range(0, samples, tiling.COLS):
+        tile = moved(tiling, first, 0, start, True)
+        mean += tl.where(tile.valid, load(tensors.partial_centre, tiling.strides.partial_centre, tiling, tile), 0.0)
+        var += tl.where(tile.valid, load(tensors.partial_spread, tiling.strides.partial_spread, tiling, tile), 0.0)
     mean, var = tl.sum(mean, 1, keep_dims=True) / samples, tl.sum(var, 1, keep_dims=True) / samples
-    publish(t, at, g, f, batch, row, mean, var, elements)
+    publish(tensors, tiling, formula, first, mean, var, value_of(elements, formula.DTYPE))
 
 
 @dataclass(frozen=True)
@@ -66,4 +69,5 @@ class TrackedInstances:
         by_sample = Dim(samples, {role: channels * role.startswith("partial") for role in views}, False, True)
         rows, batch = leading([by_channel], _CHANNELS if channels > 1 else 1)
         tiles = Layout(views, batch, rows, [by_sample], _CHANNELS if rows else 1, _SAMPLES)
-        tiles.launch(schedule, update_running, formula.argument(space), extent(space.reduced), warps=4)
+        terms, elements = formula.argument(space, schedule.target), real(extent(space.reduced), mean.dtype)
+        tiles.launch(schedule, tritonops_update_running, terms, elements, warps=4)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.epilogue import activate, exp
+from ..common.epilogue import activate, exp, value_of
 from ..common.fence import issue_loads
-from .formula import Terms, prologues, read
-from .tiles import Address, Operands, Tiling, load, locate
+from .formula import Terms, prologue, read
+from .tiles import Operands, Strides, Tile, Tiling, load, side_by_side, store
 
 INF = tl.constexpr(float("inf"))
 
@@ -36,204 +36,200 @@ def _finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _measure(x: tl.tensor, f: Terms) -> tl.tensor:
-    if f.MEASURE == "square":
+def _measure(x: tl.tensor, formula: Terms) -> tl.tensor:
+    if formula.MEASURE == "square":
         x *= x
-    elif f.MEASURE == "abs":
+    elif formula.MEASURE == "abs":
         x = tl.abs(x)
-    elif f.MEASURE == "negated_abs":
+    elif formula.MEASURE == "negated_abs":
         x = -tl.abs(x)
-    elif f.MEASURE == "nonzero":
+    elif formula.MEASURE == "nonzero":
         x = (x != 0).to(x.dtype)
-    elif f.MEASURE == "power":
-        x = tl.exp2(tl.log2(tl.abs(x)) * f.power)
+    elif formula.MEASURE == "power":
+        x = tl.exp2(tl.log2(tl.abs(x)) * value_of(formula.power, x.dtype))
     return x
 
 
 @triton.jit
-def _total(x: tl.tensor, f: Terms) -> tl.tensor:
-    if f.FOLD == "max":  # tl.max drops NaN
+def _sum(x: tl.tensor, formula: Terms) -> tl.tensor:
+    """Along the last axis. The order of `tl.sum` follows the threads' layout, and that of a sum of two cannot."""
+    if formula.PAIRWISE:
+        for _ in tl.static_range(16):
+            if x.shape[-1] > 1:
+                x = tl.sum(tl.reshape(x, (x.numel // x.shape[-1], x.shape[-1] // 2, 2)), 2)
+    return tl.sum(x, -1, keep_dims=True)
+
+
+@triton.jit
+def _total(x: tl.tensor, formula: Terms) -> tl.tensor:
+    if formula.FOLD == "max":  # tl.max drops NaN
         nan = tl.sum(tl.where(x == x, 0.0, x), -1, keep_dims=True)
         total = tl.where(nan == 0, tl.max(x, -1, keep_dims=True), nan)
     else:
-        total = tl.sum(x, -1, keep_dims=True)
+        total = _sum(x, formula)
     return total
 
 
 @triton.jit
-def _fold(tiles: tl.tuple, valid: tl.tuple, MAX: tl.constexpr) -> tl.tensor:
+def _fold(values: tl.tuple, tiles: tl.tuple, MAX: tl.constexpr) -> tl.tensor:
     """Lane by lane, so that several tiles cost one exchange between threads."""
-    total = tl.where(valid[0], tiles[0], -INF if MAX else 0.0)
+    total = tl.where(tiles[0].valid, values[0], -INF if MAX else 0.0)
     for k in tl.static_range(1, len(tiles)):
         if MAX:
-            total = tl.maximum(total, tl.where(valid[k], tiles[k], -INF), propagate_nan=tl.PropagateNan.ALL)
+            total = tl.maximum(total, tl.where(tiles[k].valid, values[k], -INF), propagate_nan=tl.PropagateNan.ALL)
         else:
-            total += tl.where(valid[k], tiles[k], 0.0)
+            total += tl.where(tiles[k].valid, values[k], 0.0)
     return total
 
 
 @triton.jit
-def _deviations(tiles: tl.tuple, valid: tl.tuple, pivot: tl.tensor) -> tl.tuple:
-    first = tl.where(valid[0], tiles[0] - pivot, 0.0)
+def _deviations(values: tl.tuple, tiles: tl.tuple, pivot: tl.tensor) -> tl.tuple:
+    first = tl.where(tiles[0].valid, values[0] - pivot, 0.0)
     second = first * first
     for k in tl.static_range(1, len(tiles)):
-        deviation = tl.where(valid[k], tiles[k] - pivot, 0.0)
+        deviation = tl.where(tiles[k].valid, values[k] - pivot, 0.0)
         first += deviation
         second += deviation * deviation
     return first, second
 
 
 @triton.jit
-def _corrected(pivot: tl.tensor, first: tl.tensor, second: tl.tensor, share: tl.tensor) -> tl.tuple:
+def _corrected(pivot: tl.tensor, first: tl.tensor, second: tl.tensor, formula: Terms, share: tl.tensor) -> tl.tuple:
     """Mean and centred sum of squares, from lanes of deviations about a pivot near the mean."""
-    first, second = tl.sum(first, -1, keep_dims=True), tl.sum(second, -1, keep_dims=True)
+    first, second = _sum(first, formula), _sum(second, formula)
     total = second - first * (first * share)
     return pivot + first * share, tl.where(total < 0, 0.0, total)
 
 
 @triton.jit
-def summarize(tiles: tl.tuple, valid: tl.tuple, f: Terms, share: tl.tensor) -> tl.tuple:
+def summarize(values: tl.tuple, tiles: tl.tuple, formula: Terms, share: tl.tensor) -> tl.tuple:
     """Of tiles that hold whole rows. `share` is one over a row's length."""
-    if f.MEASURE == "centred":
-        pivot = _finite(tl.sum(_fold(tiles, valid, False), -1, keep_dims=True) * share)
-        first, second = _deviations(tiles, valid, pivot)
-        centre, total = _corrected(pivot, first, second, share)
-    elif f.MEASURE == "exp":
-        centre = tl.max(_fold(tiles, valid, True), -1, keep_dims=True)
+    if formula.MEASURE == "centred":
+        pivot = _finite(_sum(_fold(values, tiles, False), formula) * share)
+        first, second = _deviations(values, tiles, pivot)
+        centre, total = _corrected(pivot, first, second, formula, share)
+    elif formula.MEASURE == "exp":
+        centre = tl.max(_fold(values, tiles, True), -1, keep_dims=True)
         pivot = tl.where(centre == -INF, 0.0, centre)
-        total = _total(_fold([exp(tile - pivot) for tile in tiles], valid, False), f)
+        total = _total(_fold([exp(value - pivot) for value in values], tiles, False), formula)
     else:
-        centre = tl.full((1, 1), 0, f.DTYPE)
-        total = _total(_fold([_measure(tile, f) for tile in tiles], valid, f.FOLD == "max"), f)
+        centre = tl.full((1, 1), 0, formula.DTYPE)
+        total = _total(_fold([_measure(value, formula) for value in values], tiles, formula.FOLD == "max"), formula)
     return centre, total
 
 
 @triton.jit
-def _merge(count: tl.tensor, centre: tl.tensor, total: tl.tensor, f: Terms, share: tl.tensor) -> tl.tuple:
+def _merge(count: tl.tensor, centre: tl.tensor, total: tl.tensor, formula: Terms, share: tl.tensor) -> tl.tuple:
     """Of lanes that each stand for `count` elements. One that stands for none holds a neutral, finite centre."""
-    if f.MEASURE == "centred":
-        pivot = _finite(tl.sum(centre * (count * share), -1, keep_dims=True))
+    if formula.MEASURE == "centred":
+        pivot = _finite(_sum(centre * (count * share), formula))
         first = count * (centre - pivot)
-        centre, total = _corrected(pivot, first, total + first * (centre - pivot), share)
-    elif f.MEASURE == "exp":
+        centre, total = _corrected(pivot, first, total + first * (centre - pivot), formula, share)
+    elif formula.MEASURE == "exp":
         highest = tl.max(centre, -1, keep_dims=True)
-        centre, total = highest, _total(total * exp(centre - tl.where(highest == -INF, 0.0, highest)), f)
+        centre, total = highest, _total(total * exp(centre - tl.where(highest == -INF, 0.0, highest)), formula)
     else:
-        centre, total = tl.full((1, 1), 0, f.DTYPE), _total(total, f)
+        centre, total = tl.full((1, 1), 0, formula.DTYPE), _total(total, formula)
     return centre, total
 
 
 @triton.jit
-def read_step(
-    t: Operands, at: Operands, g: Tiling, f: Terms, batch: tl.tensor, row: tl.tensor, start: tl.tensor,
-    RAGGED: tl.constexpr, PIPELINED: tl.constexpr = False,
-) -> tl.tuple:  # fmt: skip
-    """CHUNKS tiles side by side, and which of their columns exist."""
-    tiles, valid = (), ()
-    for k in tl.static_range(g.CHUNKS):
-        tiles += (read(t, at, g, batch, row, start + k * g.COLS, RAGGED),)
-        if RAGGED:
-            valid += (tl.arange(0, g.COLS)[None, :] + (start + k * g.COLS) < g.cols.times * g.cols.unit,)
-        else:
-            valid += (tl.full((1, 1), 1, tl.int1),)
-    if not PIPELINED:
+def read_all(tensors: Operands, tiling: Tiling, formula: Terms, tiles: tl.tuple, FENCED: tl.constexpr) -> tl.tuple:
+    """The prologue of several tiles."""
+    inputs = [read(tensors, tiling, tile) for tile in tiles]
+    if FENCED:
         issue_loads()
-    return prologues(tiles, g, f), valid
+    return [prologue(tensors, tiling, formula, each) for each in inputs]
 
 
 @triton.jit
 def _absorb(
-    tiles: tl.tuple, valid: tl.tuple, f: Terms, centre: tl.tensor, total: tl.tensor, is_first: tl.tensor,
+    values: tl.tuple, tiles: tl.tuple, formula: Terms, centre: tl.tensor, total: tl.tensor, is_first: tl.tensor,
     count: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """Adds tiles to the statistics of each lane, which then stands for `count` elements."""
-    if f.MEASURE == "centred":  # Welford's update for several elements at once, about the lane's mean so far
-        centre = tl.where(valid[0] & is_first, tiles[0], centre)
-        first, second = _deviations(tiles, valid, _finite(centre))
+    if formula.MEASURE == "centred":  # Welford's update for several elements at once, about the lane's mean so far
+        centre = tl.where(tiles[0].valid & is_first, values[0], centre)
+        first, second = _deviations(values, tiles, _finite(centre))
         step = first * (1.0 / count)
         centre += step
         total += second - first * step
-    elif f.MEASURE == "exp":
-        highest = tl.maximum(centre, _fold(tiles, valid, True))
+    elif formula.MEASURE == "exp":
+        highest = tl.maximum(centre, _fold(values, tiles, True))
         pivot = tl.where(highest == -INF, 0.0, highest)
-        total = total * exp(centre - pivot) + _fold([exp(tile - pivot) for tile in tiles], valid, False)
+        total = total * exp(centre - pivot) + _fold([exp(value - pivot) for value in values], tiles, False)
         centre = highest
-    elif f.FOLD == "max":
-        measured = _fold([_measure(tile, f) for tile in tiles], valid, True)
+    elif formula.FOLD == "max":
+        measured = _fold([_measure(value, formula) for value in values], tiles, True)
         total = tl.maximum(total, measured, propagate_nan=tl.PropagateNan.ALL)
     else:
-        total += _fold([_measure(tile, f) for tile in tiles], valid, False)
+        total += _fold([_measure(value, formula) for value in values], tiles, False)
     return centre, total
 
 
 @triton.jit
 def stream(
-    t: Operands, at: Operands, g: Tiling, f: Terms, batch: tl.tensor, row: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    STAGES: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Of columns `begin` to `end`, in whole steps unless `end` is the last column.
+    tensors: Operands, tiling: Tiling, formula: Terms, first: Tile, length: tl.tensor, STAGES: tl.constexpr
+) -> tl.tuple:
+    """Of `length` columns from the tile `first` on: whole steps, unless they end with the last column.
 
     Each lane keeps its own statistics, so the loop exchanges nothing between threads, and it masks no column.
     """
-    centre = tl.full((g.ROWS, g.COLS), -INF if f.MEASURE == "exp" else 0, f.DTYPE)
-    total = tl.full((g.ROWS, g.COLS), -INF if f.FOLD == "max" else 0, f.DTYPE)
-    steps = (end - begin) // (g.COLS * g.CHUNKS)
+    STEP: tl.constexpr = tiling.COLS * tiling.CHUNKS
+    centre = tl.full((tiling.ROWS, tiling.COLS), -INF if formula.MEASURE == "exp" else 0, formula.DTYPE)
+    total = tl.full((tiling.ROWS, tiling.COLS), -INF if formula.FOLD == "max" else 0, formula.DTYPE)
+    steps = length // STEP
     for step in tl.range(steps, num_stages=STAGES):
-        tiles, valid = read_step(t, at, g, f, batch, row, begin + step * (g.COLS * g.CHUNKS), False, STAGES > 1)
-        centre, total = _absorb(tiles, valid, f, centre, total, step == 0, tl.cast((step + 1) * g.CHUNKS, f.DTYPE))
-    each = ((end - begin) // g.COLS).to(f.DTYPE)
-    count = tl.where(tl.arange(0, g.COLS)[None, :] < (end - begin) % g.COLS, each + 1.0, each)
-    rest = begin + steps * (g.COLS * g.CHUNKS)
-    if rest < end:
-        tiles, valid = read_step(t, at, g, f, batch, row, rest, True)
-        centre, total = _absorb(tiles, valid, f, centre, total, steps == 0, tl.maximum(count, 1.0))
-    return _merge(count, centre, total, f, 1.0 / (end - begin).to(f.DTYPE))
+        tiles = side_by_side(tiling, first, step * STEP, 0)
+        values, seen = read_all(tensors, tiling, formula, tiles, STAGES == 1), (step + 1) * tiling.CHUNKS
+        centre, total = _absorb(values, tiles, formula, centre, total, step == 0, tl.cast(seen, formula.DTYPE))
+    each = (length // tiling.COLS).to(formula.DTYPE)
+    count = tl.where(tl.arange(0, tiling.COLS)[None, :] < length % tiling.COLS, each + 1.0, each)
+    if steps * STEP < length:
+        tiles = side_by_side(tiling, first, steps * STEP, tiling.CHUNKS)
+        values = read_all(tensors, tiling, formula, tiles, True)
+        centre, total = _absorb(values, tiles, formula, centre, total, steps == 0, tl.maximum(count, 1.0))
+    return _merge(count, centre, total, formula, 1.0 / length.to(formula.DTYPE))
 
 
 @triton.jit
-def read_parts(t: Operands, f: Terms, parts: Parts, first: tl.tensor, exists: tl.tensor) -> tl.tuple:
+def read_parts(tensors: Operands, formula: Terms, parts: Parts, first: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """The centres and totals of the partial results that begin at `first`."""
     part = tl.arange(0, parts.BLOCK)
-    mask = exists & (part < parts.count)
-    total = tl.load(t.partial_spread + first + part, mask, -INF if f.FOLD == "max" else 0)
+    mask = exists & (part < value_of(parts.count, formula.DTYPE))
+    total = tl.load(tensors.partial_spread + first + part, mask, -INF if formula.FOLD == "max" else 0)
     centre = total
-    if t.partial_centre is not None:
-        centre = tl.load(t.partial_centre + first + part, mask, -INF if f.MEASURE == "exp" else 0)
+    if tensors.partial_centre is not None:
+        centre = tl.load(tensors.partial_centre + first + part, mask, -INF if formula.MEASURE == "exp" else 0)
     return centre, total
 
 
 @triton.jit
-def merge_parts(centre: tl.tensor, total: tl.tensor, f: Terms, parts: Parts) -> tl.tuple:
+def merge_parts(centre: tl.tensor, total: tl.tensor, formula: Terms, parts: Parts) -> tl.tuple:
     """Centre and spread from what `read_parts` gave, always in the same order."""
     part = tl.arange(0, parts.BLOCK)
-    count = tl.where(part < parts.count, tl.where(part < parts.full, parts.span, parts.tail), 0).to(f.DTYPE)
-    share = 1.0 / tl.cast(parts.elements, f.DTYPE)
-    centre, total = _merge(count, centre, total, f, share)
-    return centre, total * share if f.FOLD == "mean" else total
+    count, full, span, tail = [value_of(n, formula.DTYPE) for n in (parts.count, parts.full, parts.span, parts.tail)]
+    share = 1.0 / value_of(parts.elements, formula.DTYPE)
+    centre, total = _merge(tl.where(part < count, tl.where(part < full, span, tail), 0), centre, total, formula, share)
+    return centre, total * share if formula.FOLD == "mean" else total
 
 
 @triton.jit
 def publish(
-    t: Operands, at: Operands, g: Tiling, f: Terms, batch: tl.tensor, row: tl.tensor, centre: tl.tensor,
-    spread: tl.tensor, elements: tl.tensor,
+    tensors: Operands, tiling: Tiling, formula: Terms, tile: Tile, centre: tl.tensor, spread: tl.tensor,
+    elements: tl.tensor,
 ) -> None:  # fmt: skip
     """Stores the statistics wherever the call wants them."""
-    if t.centre is not None:
-        pointers, mask = locate(t.centre, at.centre, g, batch, row, 0, False)
-        tl.store(pointers, centre, mask)
-    if t.spread is not None:
-        pointers, mask = locate(t.spread, at.spread, g, batch, row, 0, False)
-        tl.store(pointers, activate(spread, f.activation) if f.MEASURE == "value" else spread, mask)
-    if t.running_mean is not None:
-        n = tl.cast(elements, f.DTYPE)
-        _blend(t.running_mean, at.running_mean, g, f, batch, row, centre)
-        _blend(t.running_var, at.running_var, g, f, batch, row, spread * (n / (n - 1.0)))
+    store(tensors.centre, tiling.strides.centre, tiling, tile, centre)
+    pooled = activate(spread, formula.activation) if formula.MEASURE == "value" else spread
+    store(tensors.spread, tiling.strides.spread, tiling, tile, pooled)
+    if tensors.running_mean is not None:
+        unbiased = spread * (elements / (elements - 1.0))
+        _blend(tensors.running_mean, tiling.strides.running_mean, tiling, formula, tile, centre)
+        _blend(tensors.running_var, tiling.strides.running_var, tiling, formula, tile, unbiased)
 
 
 @triton.jit
-def _blend(
-    pointer: tl.tensor, at: Address, g: Tiling, f: Terms, batch: tl.tensor, row: tl.tensor, value: tl.tensor
-) -> None:
-    old = load(pointer, at, g, batch, row, 0, False).to(f.DTYPE)
-    pointers, mask = locate(pointer, at, g, batch, row, 0, False)
-    tl.store(pointers, old * (1.0 - f.momentum) + value * f.momentum, mask)
+def _blend(pointer: tl.tensor, strides: Strides, tiling: Tiling, formula: Terms, tile: Tile, value: tl.tensor) -> None:
+    old, momentum = load(pointer, strides, tiling, tile).to(formula.DTYPE), value_of(formula.momentum, formula.DTYPE)
+    store(pointer, strides, tiling, tile, old * (1.0 - momentum) + value * momentum)

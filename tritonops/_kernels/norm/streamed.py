@@ -9,51 +9,50 @@ import triton.language as tl
 
 from ..._core.geometry import ceil_pow2, clamp
 from ..._core.schedule import Config, Schedule
+from ..common.axes import whole
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
 from ..common.space import Space, extent
-from .formula import Formula, Terms, fetch, prologue, read, scale_of, write
+from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of, write
 from .resident import is_across, layout
 from .statistics import publish, stream
-from .tiles import Operands, Tiling, place
+from .tiles import Operands, Tiling, place, side_by_side
 
 _MOST_STEPS = 1024  # a lane adds up its steps one after another, so more would cost digits
 
 
 @triton.jit
-def streamed(t: Operands, at: Operands, g: Tiling, f: Terms, STAGES: tl.constexpr) -> None:
-    batch, row, _ = place(g)
-    await_previous(g.OVERLAP)
-    length = tl.cast(g.cols.times * g.cols.unit, g.INDEX)
-    centre, spread = stream(t, at, g, f, batch, row, tl.full((), 0, g.INDEX), length, STAGES)
-    if f.FOLD == "mean":
-        spread /= length.to(f.DTYPE)
-    publish(t, at, g, f, batch, row, centre, spread, length)
-    if t.y is not None:
-        scale = scale_of(spread, f)
-        steps = (length - 1) // (g.COLS * g.CHUNKS) + 1
+def tritonops_norm_streamed(tensors: Operands, tiling: Tiling, formula: Terms, STAGES: tl.constexpr) -> None:
+    first, length = place(tiling, tl.program_id(0)), whole(tiling.cols, tiling.INDEX)
+    await_previous(tiling.DEPENDENT)
+
+    centre, total = stream(tensors, tiling, formula, first, length, STAGES)
+    spread = total / length.to(formula.DTYPE) if formula.FOLD == "mean" else total
+    publish(tensors, tiling, formula, first, centre, spread, length.to(formula.DTYPE))
+
+    if tensors.y is not None:
+        scale, steps = scale_of(spread, formula), (length - 1) // (tiling.COLS * tiling.CHUNKS) + 1
         for step in tl.range(steps, num_stages=STAGES):
-            start = (steps - 1 - step) * (g.COLS * g.CHUNKS)  # backwards: what was read last is likeliest in L2
-            tiles, fetched = (), ()
-            for k in tl.static_range(g.CHUNKS):  # every load first, since none may pass a store
-                tiles += (read(t, at, g, batch, row, start + k * g.COLS, True, LAST_USE=True),)
-                fetched += (fetch(t, at, g, batch, row, start + k * g.COLS, True),)
+            start = (steps - 1 - step) * (tiling.COLS * tiling.CHUNKS)  # what was read last is likeliest in L2
+            tiles = side_by_side(tiling, first, start, tiling.CHUNKS)
+            inputs = [read(tensors, tiling, tile, LAST_USE=True) for tile in tiles]  # no load may pass a store
+            parameters = [fetch(tensors, tiling, tile) for tile in tiles]
             if STAGES == 1:
                 issue_loads()
-            for k in tl.static_range(g.CHUNKS):
-                s = prologue(tiles[k], g, f)
-                write(t, at, g, f, batch, row, start + k * g.COLS, True, s, centre, scale, fetched[k])
+            for k in tl.static_range(tiling.CHUNKS):
+                s = prologue(tensors, tiling, formula, inputs[k])
+                write(tensors, tiling, tiles[k], epilogue(tensors, formula, s, centre, scale, parameters[k]), s)
 
 
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
-    tiles = layout(space, config, config["chunks"])
-    tiles.launch(schedule, streamed, formula.argument(space), tl.constexpr(config["stages"]), warps=config["warps"])
+    tiles, terms = layout(space, config, config["chunks"]), formula.argument(space, schedule.target)
+    tiles.launch(schedule, tritonops_norm_streamed, terms, tl.constexpr(config["stages"]), warps=config["warps"])
 
 
 def _config(space: Space, warps: int, chunks: int, stages: int = 1, vectors: int = 8) -> Config | None:
-    lanes, length = space.views["x"].lanes, extent(space.reduced)
-    rows = min(vectors * lanes, ceil_pow2(extent(space.kept))) if is_across(space) else 1
-    cols = clamp(32 * warps * lanes // rows, 1, ceil_pow2(length))
+    vector, length = space.views["x"].vector, extent(space.reduced)
+    rows = min(vectors * vector, ceil_pow2(extent(space.kept))) if is_across(space) else 1
+    cols = clamp(32 * warps * vector // rows, 1, ceil_pow2(length))
     if not 0 < length <= _MOST_STEPS * cols * chunks:
         return None
     return Config.of("streamed", rows=rows, cols=cols, chunks=chunks, warps=warps, stages=stages)

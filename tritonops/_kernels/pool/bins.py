@@ -202,7 +202,7 @@ class Bins(Job):
         steps = [cdiv(n, each * count) for n, each, count in zip(self._loads, members, unrolled, strict=True)]
         taps = [self._taps(i, team, unrolled[i], steps[i]) for i in range(len(steps))]
         blocks = [cdiv(axis.windows.count, each.patch) for axis, each in zip(self.axes, taps, strict=True)]
-        width, dependent = 1 if self.reads_runs else self._width, schedule.target.overlaps_launches
+        width, dependent = 1 if self.reads_runs else self._width, schedule.target.dependent_launch
         _, fold, walk = shared = self.arguments(taps, blocks, width, 32 * warps, dependent, steps)
 
         outputs, length = math.prod(blocks), math.prod(steps)
@@ -218,13 +218,13 @@ class Bins(Job):
             tensors = tensors._replace(**dict(zip(("partial_values", "partial_indices"), buffers, strict=False)))
         schedule.launch(
             tritonops_pool_bins, (programs, parts), tensors, tuple(map(number, (outputs, length, steps_per_part))),
-            *shared, team, warps=warps, registers=_REGISTERS, overlapped=True,
+            *shared, team, warps=warps, registers=_REGISTERS, dependent=True,
         )  # fmt: skip
         if parts > 1:
             size = 32 if parts > 16 else 4
             schedule.launch(
                 tritonops_merge_bins, cdiv(outputs * size, 32 * warps), tensors._replace(**dict.fromkeys(self.sources)),
-                (number(outputs), number(parts)), *shared, Team(size, 32 * warps // size), warps=warps, overlapped=True,
+                (number(outputs), number(parts)), *shared, Team(size, 32 * warps // size), warps=warps, dependent=True,
             )  # fmt: skip
 
     @functools.cached_property
@@ -234,12 +234,12 @@ class Bins(Job):
         contiguous = inner.strides["x"] == inner.windows.dilation == 1 and not any(axis.pooled for axis in outer)
         varying = [role for role in self.sources if inner.strides[role]]
         alike = all(axis.strides[role] == axis.strides["x"] for role in varying for axis in self.axes)
-        width = math.gcd(x.lanes, x.span)
+        width = math.gcd(x.vector, x.span)
         return contiguous and alike and not x.misalignment and self._exact_width < width <= inner.windows.most_taps // 4
 
     @functools.cached_property
     def _width(self) -> int:
-        return math.gcd(self.tensors.x.lanes, self.tensors.x.span) if self.reads_runs else self._exact_width
+        return math.gcd(self.tensors.x.vector, self.tensors.x.span) if self.reads_runs else self._exact_width
 
     @property
     def _exact_width(self) -> int:

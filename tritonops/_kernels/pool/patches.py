@@ -96,10 +96,10 @@ class Patches(Job):
             taps.append(window_taps.sliding(windows, patch, blocks[-1]) if fits else window_taps.rolled(windows, patch))
         before, after = _idle_threads(taps[0])
         total, working = math.prod(blocks), 32 - before - after
-        shared = self.arguments(taps, blocks, self._width(patches[0]), 32 * warps, schedule.target.overlaps_launches)
+        shared = self.arguments(taps, blocks, self._width(patches[0]), 32 * warps, schedule.target.dependent_launch)
         schedule.launch(
             tritonops_pool_patches, cdiv(total, working * warps), self.tensors, number(total), *shared, before, working,
-            warps=warps, registers=config["registers"], overlapped=True,
+            warps=warps, registers=config["registers"], dependent=True,
         )  # fmt: skip
 
     @property
@@ -119,7 +119,7 @@ class Patches(Job):
             widest = max(axis.windows.kernel for axis in self.axes)
             narrow = self.tensors.indices is not None or widest > 7  # registers are scarcer than bandwidth
             return min(width, 2 if widest > 13 else 4) if narrow else width
-        whole = min(width // math.gcd(width, windows.stride), floor_pow2(3 * self.tensors.x.lanes // windows.stride))
+        whole = min(width // math.gcd(width, windows.stride), floor_pow2(3 * self.tensors.x.vector // windows.stride))
         return max(whole, min(floor_pow2(windows.kernel // (2 * windows.stride)), 8))
 
     def _width(self, inner: int) -> int:

@@ -84,11 +84,11 @@ class Unpooling:
                 yield Config.of("scatter", block=32 * warps * each, warps=warps)
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        x, y, dependent = self.x, self.y, schedule.target.overlaps_launches
+        x, y, dependent = self.x, self.y, schedule.target.dependent_launch
         cleared = _CLEARED_BYTES // y.dtype.itemsize
         schedule.launch(
             tritonops_unpool_clear, cdiv(y.numel, cleared), Tensors(None, None, y), number(y.numel), cleared, dependent,
-            warps=4, overlapped=True,
+            warps=4, dependent=True,
         )  # fmt: skip
         planes = replace(y, strides=y.strides[: -self.rank] + (0,) * self.rank)
         views = {"x": x, "indices": self.indices, "plane": planes}
@@ -102,4 +102,4 @@ class Unpooling:
             **constants(BLOCK=config["block"], DEPENDENT=dependent),
         )
         programs, tensors = cdiv(x.numel, config["block"]), Tensors(x, self.indices, y)
-        schedule.launch(tritonops_unpool_scatter, programs, tensors, walk, warps=config["warps"], overlapped=True)
+        schedule.launch(tritonops_unpool_scatter, programs, tensors, walk, warps=config["warps"], dependent=True)

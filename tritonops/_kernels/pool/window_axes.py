@@ -110,7 +110,7 @@ class Job:
         x, (inner, *outer) = self.tensors.x, self.axes
         if inner.strides["x"] != 1 or x.misalignment:
             return 1
-        return math.gcd(x.lanes, inner.windows.size, *(axis.strides["x"] for axis in outer))
+        return math.gcd(x.vector, inner.windows.size, *(axis.strides["x"] for axis in outer))
 
     def arguments(
         self, taps: Sequence[Taps], blocks: Sequence[int], load_width: int, threads: int, dependent: bool,

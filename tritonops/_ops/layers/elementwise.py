@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..._core.activation import Activation, parse_activation
 from ..._core.schedule import Problem
-from ..._integration.definition import autocast_to_float32
+from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
 from ..._kernels.norm.formula import Formula
 from ..._reference import fused as reference
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import dimensions, formatted_like, require_floats
 from ..norm.fusions import elementwise, reduction
+from ..shards import ANYWHERE, over
 
 
 def _binary(
@@ -45,19 +46,19 @@ def _binary(
     return Call([result], lower, compute, in_place=("input", "other"))
 
 
-@operator()
+@operator(Facts("elementwise", ANYWHERE))
 def add(input: Tensor, other: Tensor | float, *, activation: Activation = None, out: Tensor | None = None) -> Call:
     """`activation(input + other)`, broadcast and promoted as in torch, and rounded once."""
     return _binary(input, other, activation, "post_add", torch.add)
 
 
-@operator()
+@operator(Facts("elementwise", ANYWHERE))
 def mul(input: Tensor, other: Tensor | float, *, activation: Activation = None, out: Tensor | None = None) -> Call:
     """`activation(input * other)`, broadcast and promoted as in torch, and rounded once."""
     return _binary(input, other, activation, "post_mul", torch.mul)
 
 
-@operator()
+@operator(Facts("elementwise", ANYWHERE))
 def activate(input: Tensor, activation: Activation, *, out: Tensor | None = None) -> Call:
     """One of the activations that the other ops can fuse, on its own."""
     require_floats(input=input)
@@ -75,7 +76,7 @@ def _autocast_softmax(arguments: Arguments) -> None:
         autocast_to_float32(arguments)
 
 
-@operator(autocast=_autocast_softmax)
+@operator(Facts("elementwise", over("dim"), autocast=_autocast_softmax))
 def softmax(
     input: Tensor,
     dim: int | None = None,

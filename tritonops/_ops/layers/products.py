@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.activation import Activation, parse_activation
 from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
-from ..._integration.definition import autocast_to_half
+from ..._integration.definition import Facts, Family, autocast_to_half
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
 from ..._kernels.common.axes import dim_of
@@ -20,7 +20,7 @@ from ..._kernels.gemm.depthwise import MOST_TAPS, Depthwise
 from ..._kernels.gemm.product import Product
 from ..._reference import layers as reference
 from ..._reference.fused import activate, affine
-from ..._runtime.planning import Call, Views
+from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, formatted_like, require_broadcast, require_floats, require_shape
 from ..padding import Padding, per_dimension, resolve_padding
 
@@ -59,7 +59,7 @@ def _product(a: View, b: View, outputs: dict[str, View], activation: Activation,
     return Product(outputs | {"a": a, "b": b}, batch, stacked, [col], [depth], activation, _matmul_tf32(), sizes)
 
 
-@operator(autocast=autocast_to_half, settings=_matmul_tf32)
+@operator(Facts("matrix products", autocast=autocast_to_half, settings=_matmul_tf32))
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Call:
     """`torch.matmul`, with its ranks and broadcasting. float32 is exact unless torch's settings allow TF32."""
     require_floats(input=input, other=other)
@@ -90,7 +90,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Call:
     return Call([contiguous(shape, input.dtype)], lower, lambda dtype: [input.to(dtype) @ other.to(dtype)])
 
 
-@operator(autocast=autocast_to_half, settings=_matmul_tf32)
+@operator(Facts("matrix products", module=nn.Linear, autocast=autocast_to_half, settings=_matmul_tf32))
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -126,7 +126,11 @@ def linear(
     return Call([contiguous(shape, input.dtype)], lower, compute)
 
 
-@operator(autocast=autocast_to_half, settings=_conv_tf32)
+def _convolution_family(arguments: Arguments) -> Family:
+    return "depthwise convolution" if arguments["groups"] == arguments["input"].shape[-3] > 1 else "dense convolution"
+
+
+@operator(Facts(_convolution_family, module=nn.Conv2d, autocast=autocast_to_half, settings=_conv_tf32))
 def conv2d(
     input: Tensor,
     weight: Tensor,

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation, parse_activation
+from ..._core.activation import parse_activation
+from ..._core.fused import EPILOGUE, OPERANDS, PROLOGUE, Fused
 from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
 from ..._kernels.common.space import Space
 from ..._kernels.norm.apply import Elementwise
 from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.reduction import Reduction
-from ..._reference.fused import activate, affine
+from ..._reference.fused import activate, take_steps
 from ..._runtime.planning import Call, Result, Views
 from ..checks import require_broadcast, require_floats
-
-_OPERANDS = ("pre_add", "post_mul", "post_add")
 
 
 def sizes_of(view: View, fixed: Collection[int]) -> Sizes:
@@ -50,45 +49,48 @@ def along(views: Views, dims: Collection[int], **roles: str) -> dict[str, View]:
     return {role: views[name].spread(list(dims), shape) for role, name in roles.items() if name in views}
 
 
-@dataclass(frozen=True)
 class Fusions:
-    input: Tensor
-    pre_add: Tensor | None
-    return_sum: bool
-    post_mul: Tensor | None
-    post_add: Tensor | None
-    activation: Activation
+    """A call's `Fused` keywords, checked."""
 
-    def __post_init__(self) -> None:
-        require_floats(input=self.input)
-        require_broadcast(self.input.shape, pre_add=self.pre_add, post_mul=self.post_mul, post_add=self.post_add)
-        parse_activation(self.activation)
-        if self.return_sum and self.pre_add is None:
-            raise ValueError("return_sum=True needs a pre_add, got None")
+    def __init__(self, input: Tensor, given: Fused) -> None:
+        self.input, self._given = input, given
+        self._tensors: dict[str, Tensor] = {name: t for name in OPERANDS if isinstance(t := given.get(name), Tensor)}
+        self._has_sum = bool(given.get("return_sum")) or given.get("sum_out") is not None
+        self._offset = given.get("post_mul_offset", 0.0)
+        require_floats(input=input)
+        require_broadcast(input.shape, **self._tensors)
+        parse_activation(given.get("activation"))
+        if self._has_sum and self._tensors.keys().isdisjoint(PROLOGUE):
+            asked = "return_sum=True" if given.get("return_sum") else "sum_out"
+            raise ValueError(f"{asked} needs a pre_add, a pre_bias or a pre_mul, got None")
+        if "post_mul" not in self._tensors and self._offset:
+            raise ValueError(f"post_mul_offset={self._offset} needs a post_mul, got None")
 
     @property
     def dtype(self) -> torch.dtype:
         """Of `input + pre_add`, and so of the result."""
-        return self.input.dtype if self.pre_add is None else torch.result_type(self.input, self.pre_add)
+        return torch.result_type(self.input, self._tensors.get("pre_add", self.input))
 
     def operands(self, views: Views) -> dict[str, View]:
         """By their role in the kernels, in the input's shape."""
-        names = {"x": "input", "y": "result", "sum": "result1"} | {name: name for name in _OPERANDS}
+        names = {"x": "input", "y": "result", "sum": "result1"} | {name: name for name in OPERANDS}
         return {role: views[name].expand(views["input"].shape) for role, name in names.items() if name in views}
 
     def formula(self, formula: Formula) -> Formula:
-        return replace(formula, activation=self.activation, sum_dtype=self.dtype)
+        activation = self._given.get("activation")
+        return replace(formula, factor=self._offset or None, activation=activation, sum_dtype=self.dtype)
 
     def call(
         self, result: Result, lower: Callable[[Views], Problem], norm: Callable[[Tensor], Tensor],
         updates: tuple[str, ...] = (),
     ) -> Call:  # fmt: skip
         def reference(dtype: torch.dtype) -> list[Tensor]:
-            s = self.input.to(dtype)
-            if self.pre_add is not None:
-                s = (s + self.pre_add.to(dtype)).to(self.dtype).to(dtype)
-            y = activate(affine(norm(s), self.post_mul, self.post_add), self.activation)
-            return [y, s][: 1 + self.return_sum]
+            tensors = {name: tensor.to(dtype) for name, tensor in self._tensors.items()}
+            if self._offset:
+                tensors["post_mul"] = tensors["post_mul"] + self._offset
+            s = take_steps(self.input.to(dtype), PROLOGUE, tensors).to(self.dtype).to(dtype)
+            y = activate(take_steps(norm(s), EPILOGUE, tensors), self._given.get("activation"))
+            return [y, s][: 1 + self._has_sum]
 
-        results = [result._replace(dtype=self.dtype)] * (1 + bool(self.return_sum))
-        return Call(results, lower, reference, updates, in_place=("input", *_OPERANDS))
+        results = [result._replace(dtype=self.dtype)] * (1 + self._has_sum)
+        return Call(results, lower, reference, updates, in_place=("input", *OPERANDS))

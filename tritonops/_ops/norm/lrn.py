@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.schedule import Problem
-from ..._integration.definition import autocast_to_float32
+from ..._integration.definition import Facts, Sharding, autocast_to_float32
 from ..._integration.operator import operator
 from ..._kernels.norm.lrn import LocalResponse
 from ..._reference import norms as reference
-from ..._runtime.planning import Call, Views
+from ..._runtime.planning import Arguments, Call, Views
 from ..checks import formatted_like, require_floats, require_rank
 
 
-@operator(autocast=autocast_to_float32)
+def _window_dims(arguments: Arguments, rank: int) -> list[int]:
+    return {"channels": [1], "width": [rank - 1], "plane": [rank - 2, rank - 1]}[arguments["region"]]
+
+
+@operator(Facts("other norms", Sharding(_window_dims), nn.LocalResponseNorm, autocast=autocast_to_float32))
 def local_response_norm(
     input: Tensor,
     size: int,

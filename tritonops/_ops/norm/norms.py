@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._compat import autocast_covers
-from ..._core.activation import Activation
+from ..._core.fused import PROLOGUE, Fused
 from ..._core.schedule import Problem
-from ..._integration.definition import autocast_to_float32
+from ..._integration.definition import Facts, Sharding, autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints, Shape
 from ..._kernels.common.epilogue import accumulator
-from ..._kernels.norm.formula import Formula
+from ..._kernels.norm.formula import Formula, Scale
 from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import (
@@ -27,7 +29,10 @@ from ..checks import (
     require_rank,
     require_shape,
 )
+from ..shards import ANYWHERE, BY_SAMPLES, over
 from .fusions import Fusions, along, elementwise, reduction
+
+_BY_ROWS = Sharding(lambda arguments, rank: range(rank - len(arguments["normalized_shape"]), rank))
 
 
 def _trailing_dims(input: Tensor, normalized_shape: Shape, too_short: type[Exception]) -> range:
@@ -40,24 +45,17 @@ def _trailing_dims(input: Tensor, normalized_shape: Shape, too_short: type[Excep
     return range(input.dim() - len(shape), input.dim())
 
 
-@operator(autocast=autocast_to_float32)
+@operator(Facts("row norms", _BY_ROWS, nn.LayerNorm, autocast=autocast_to_float32))
 def layer_norm(
     input: Tensor,
     normalized_shape: Shape,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-    *,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """`torch.nn.functional.layer_norm`, with fusions. The result is contiguous."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     dims = _trailing_dims(input, normalized_shape, RuntimeError)
     require_shape(normalized_shape, weight=weight, bias=bias)
 
@@ -69,7 +67,11 @@ def layer_norm(
     return fused.call(result, lower, lambda s: reference.layer_norm(s, normalized_shape, weight, bias, eps))
 
 
-@operator(autocast=autocast_to_float32 if autocast_covers("aten::rms_norm") else None)
+@operator(
+    Facts(
+        "row norms", _BY_ROWS, nn.RMSNorm, autocast=autocast_to_float32 if autocast_covers("aten::rms_norm") else None
+    )
+)
 def rms_norm(
     input: Tensor,
     normalized_shape: Shape,
@@ -77,16 +79,10 @@ def rms_norm(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """`torch.nn.functional.rms_norm`, scaled by `weight + weight_offset`, with fusions. The result is contiguous."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     dims = _trailing_dims(input, normalized_shape, ValueError)
     require_shape(normalized_shape, weight=weight)
     if weight_offset and weight is None:
@@ -102,24 +98,17 @@ def rms_norm(
     return fused.call(result, lower, lambda s: reference.rms_norm(s, normalized_shape, weight, epsilon, weight_offset))
 
 
-@operator(autocast=autocast_to_float32)
+@operator(Facts("channel norms", BY_SAMPLES, nn.GroupNorm, autocast=autocast_to_float32))
 def group_norm(
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-    *,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """`torch.nn.functional.group_norm`, with fusions. Channels-last input gives a channels-last result."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     require_rank(input, 2)
     samples, channels, *positions = input.shape
     if num_groups <= 0:
@@ -140,23 +129,16 @@ def group_norm(
     return fused.call(formatted_like(input), lower, lambda s: reference.group_norm(s, num_groups, weight, bias, eps))
 
 
-@operator(autocast=autocast_to_float32)
+@operator(Facts("row norms", Sharding(lambda _, rank: [1], by_channel=True), autocast=autocast_to_float32))
 def channel_layer_norm(
     input: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-6,
-    *,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """Layer norm over dim 1 at each position ("LayerNorm2d"), with fusions, in the input's own layout."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     require_rank(input, 2)
     require_shape(input.shape[1:2], weight=weight, bias=bias)
 
@@ -172,7 +154,7 @@ def model_dims(input: Tensor) -> list[int]:
     return [1] if input.dim() > 3 else []
 
 
-@operator(autocast=autocast_to_float32)
+@operator(Facts("other norms", over("dims"), autocast=autocast_to_float32))
 def mean_variance_norm(
     input: Tensor,
     dims: Ints,
@@ -180,20 +162,14 @@ def mean_variance_norm(
     *,
     normalize_variance: bool = True,
     eps_inside_sqrt: bool = True,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """Subtracts the mean over `dims`, then divides by `sqrt(var + eps)`, by `sqrt(var) + eps`, or not at all."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     reduced = dimensions("dims", dims, input.dim())
 
     def lower(views: Views) -> Problem:
-        scale = "none" if not normalize_variance else "rsqrt" if eps_inside_sqrt else "sqrt_plus"
+        scale: Scale = "none" if not normalize_variance else "rsqrt" if eps_inside_sqrt else "sqrt_plus"
         formula = fused.formula(Formula(scale=scale, eps=eps))
         return reduction(fused.operands(views), formula, reduced, model_dims(input))
 
@@ -203,7 +179,7 @@ def mean_variance_norm(
     return fused.call(formatted_like(input), lower, norm)
 
 
-@operator(results=2)
+@operator(Facts("other norms", over("dims"), results=2))
 def moments(input: Tensor, dims: Ints, keepdim: bool = False) -> Call:
     """The mean and the biased variance over `dims`, in float32 (float64 for float64 input)."""
     require_floats(input=input)
@@ -224,7 +200,7 @@ def moments(input: Tensor, dims: Ints, keepdim: bool = False) -> Call:
     )
 
 
-@operator()
+@operator(Facts("other norms", ANYWHERE))
 def standardize(
     input: Tensor,
     mean: Tensor | None = None,
@@ -232,17 +208,10 @@ def standardize(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-    *,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """`(input - mean) * rsqrt(var + eps) * weight + bias`, with fusions. Each operand is optional and broadcast."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     require_broadcast(input.shape, mean=mean, var=var, weight=weight, bias=bias)
 
     def lower(views: Views) -> Problem:
@@ -251,3 +220,9 @@ def standardize(
         return elementwise(operands, fused.formula(Formula(eps=eps)), model_dims(input))
 
     return fused.call(formatted_like(input), lower, lambda s: reference.standardize(s, mean, var, weight, bias, eps))
+
+
+def summed(input: Tensor, keywords: Mapping[str, Any]) -> Tensor:
+    """The prologue on its own, for statistics that are taken apart from their norm."""
+    given = {name: keywords[name] for name in PROLOGUE if keywords.get(name) is not None}
+    return standardize(input, **given) if given else input

@@ -9,23 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.schedule import Problem
-from ..._integration.definition import autocast_to_float32
+from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
 from ..._kernels.common.space import Space
-from ..._kernels.norm.formula import Formula
+from ..._kernels.norm.formula import Formula, Measure
 from ..._kernels.norm.response import GlobalResponse
 from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import dimensions, formatted_like, require_floats, require_rank, require_shape
+from ..shards import BY_SAMPLES, over
 from .fusions import along, reduction, sizes_of
 from .norms import model_dims
 from .tracked import per_channel
 
-_MEASURES = {0: "nonzero", 1: "abs", 2: "square", math.inf: "abs", -math.inf: "negated_abs"}
+_MEASURES: dict[float, Measure] = {0: "nonzero", 1: "abs", 2: "square", math.inf: "abs", -math.inf: "negated_abs"}
 
 
-@operator(autocast=autocast_to_float32)
+@operator(Facts("other norms", BY_SAMPLES, autocast=autocast_to_float32))
 def global_response_norm(
     input: Tensor,
     weight: Tensor | None = None,
@@ -52,7 +53,7 @@ def global_response_norm(
     )
 
 
-@operator(autocast=autocast_to_float32)
+@operator(Facts("other norms", over("dim"), autocast=autocast_to_float32))
 def normalize(
     input: Tensor, p: float = 2.0, dim: Ints | None = 1, eps: float = 1e-12, out: Tensor | None = None
 ) -> Call:

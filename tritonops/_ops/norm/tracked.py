@@ -6,14 +6,15 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation
+from ..._core.fused import Fused
 from ..._core.geometry import View, dense_strides
 from ..._core.schedule import Problem
+from ..._integration.definition import Facts, Sharding
 from ..._integration.operator import operator
 from ..._kernels.norm.apply import WithAside
 from ..._kernels.norm.formula import Formula
@@ -22,7 +23,7 @@ from ..._reference import norms as reference
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, formatted_like, require_floats, require_rank, require_shape
 from .fusions import Fusions, along, elementwise, reduction
-from .norms import moments
+from .norms import moments, summed
 
 _RUNNING = ("running_mean", "running_var")
 
@@ -69,12 +70,12 @@ def _channel_norm(
 
 def _update_apart(flag: str, over_batch: bool, arguments: Arguments, op: Callable[[Arguments], Any]) -> Any:
     """An op with a backward must be functional, so under the dispatcher the update is a step of its own."""
-    input, pre_add, running_mean, running_var = (arguments[name] for name in ("input", "pre_add", *_RUNNING))
+    input, running_mean, running_var = (arguments[name] for name in ("input", *_RUNNING))
     if not arguments[flag] or running_mean is None or running_var is None:
         return op(arguments)
     dims = [0] * over_batch + list(range(2, input.dim()))
     with torch.no_grad():  # before the op, which may overwrite the input
-        mean, var = moments(input if pre_add is None else input + pre_add, dims, keepdim=True)
+        mean, var = moments(summed(input, arguments), dims, keepdim=True)
     result = op({**arguments, "running_mean": None, "running_var": None})
     if input.numel() != 0:
         with torch.no_grad():
@@ -83,7 +84,13 @@ def _update_apart(flag: str, over_batch: bool, arguments: Arguments, op: Callabl
     return result
 
 
-@operator(traced=functools.partial(_update_apart, "use_input_stats", False))
+def _facts(flag: str, over_batch: bool) -> Facts:
+    """`flag` is the argument that chooses the input's own statistics."""
+    spans = Sharding(lambda arguments, rank: [0] * over_batch + [*range(2, rank)] if arguments[flag] else (), True)
+    return Facts("channel norms", spans, traced=functools.partial(_update_apart, flag, over_batch))
+
+
+@operator(_facts("use_input_stats", over_batch=False))
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -93,23 +100,16 @@ def instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-    *,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """`torch.nn.functional.instance_norm`, with fusions. Channels-last input gives a channels-last result."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     require_rank(input, 2, ValueError if use_input_stats else IndexError)
     dims = range(2, input.dim()) if use_input_stats else None
     return _channel_norm(fused, dims, running_mean, running_var, weight, bias, momentum, eps)
 
 
-@operator(traced=functools.partial(_update_apart, "training", True))
+@operator(_facts("training", over_batch=True))
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -119,17 +119,10 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-    *,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    pre_add: Tensor | None = None,
-    return_sum: bool = False,
-    post_mul: Tensor | None = None,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
+    **keywords: Unpack[Fused],
 ) -> Call:
     """`torch.nn.functional.batch_norm`, with fusions. Inference is one launch and one read."""
-    fused = Fusions(input, pre_add, return_sum, post_mul, post_add, activation)
+    fused = Fusions(input, keywords)
     if input.dim() == 1 and input.numel() == 0:  # torch lets this through
         return _channel_norm(fused, (0,), None, None, None, None, momentum, eps)
     require_rank(input, 2, IndexError)
@@ -139,7 +132,7 @@ def batch_norm(
     return _channel_norm(fused, dims, running_mean, running_var, weight, bias, momentum, eps)
 
 
-@operator(results=2)
+@operator(Facts("other norms", results=2))
 def fold_batch_norm(
     conv_weight: Tensor,
     conv_bias: Tensor | None,

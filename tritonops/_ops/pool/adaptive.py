@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.activation import Activation
 from ..._core.windows import Windows
+from ..._integration.definition import Facts
 from ..._integration.operator import operator
 from ..._integration.schema import INTEGER, SPELLINGS, Spelling
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Call
 from ..checks import integers
+from ..shards import by_planes
 from .pooled import Fused, pooled, spatial_sizes
 
 OutputSize = int | Sequence[int | None]
@@ -54,7 +56,7 @@ def _adaptive(
     return pooled(input, counts, lambda: list(map(Windows.bins, sizes, counts)), reducer, fused, bool(return_indices))
 
 
-@operator()
+@operator(Facts("pooling", by_planes(1), nn.AdaptiveMaxPool1d))
 def adaptive_max_pool1d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
     out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
@@ -65,7 +67,7 @@ def adaptive_max_pool1d(
     return _adaptive(1, input, output_size, _MAXIMUM, fused, return_indices)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(2), nn.AdaptiveMaxPool2d))
 def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
     out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
@@ -76,7 +78,7 @@ def adaptive_max_pool2d(
     return _adaptive(2, input, output_size, _MAXIMUM, fused, return_indices)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(3), nn.AdaptiveMaxPool3d))
 def adaptive_max_pool3d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
     out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
@@ -87,7 +89,7 @@ def adaptive_max_pool3d(
     return _adaptive(3, input, output_size, _MAXIMUM, fused, return_indices)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(1), nn.AdaptiveAvgPool1d))
 def adaptive_avg_pool1d(
     input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
@@ -97,7 +99,7 @@ def adaptive_avg_pool1d(
     return _adaptive(1, input, output_size, _MEAN, fused)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(2), nn.AdaptiveAvgPool2d))
 def adaptive_avg_pool2d(
     input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
@@ -107,7 +109,7 @@ def adaptive_avg_pool2d(
     return _adaptive(2, input, output_size, _MEAN, fused)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(3), nn.AdaptiveAvgPool3d))
 def adaptive_avg_pool3d(
     input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,

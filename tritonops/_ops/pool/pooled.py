@@ -13,13 +13,14 @@ from torch import Tensor
 from ..._core.activation import Activation, parse_activation
 from ..._core.schedule import Problem, Sizes
 from ..._core.windows import Windows
+from ..._integration.schema import FLOATS
 from ..._kernels.norm.formula import Formula
 from ..._kernels.pool.fold import Reducer, Tensors, integer_bounds
 from ..._kernels.pool.pooling import Pooling
 from ..._reference import pooling as reference
 from ..._reference.fused import activate, affine
 from ..._runtime.planning import Call, Result, Views
-from ..checks import FLOATS, contiguous, formatted_like, require_broadcast, require_floats
+from ..checks import contiguous, formatted_like, require_broadcast, require_floats
 from ..norm.fusions import reduction
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.activation import Activation
 from ..._core.windows import Windows
-from ..._integration.definition import autocast_to_float32
+from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Arguments, Call
 from ..padding import Padding, is_symmetric, per_dimension, resolve_padding
+from ..shards import by_planes
 from .pooled import Fused, pooled, spatial_sizes
 
 
@@ -96,7 +97,7 @@ def _autocast_lp(arguments: Arguments) -> None:
         autocast_to_float32(arguments)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(1), nn.MaxPool1d))
 def max_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
@@ -107,7 +108,7 @@ def max_pool1d(
     return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(2), nn.MaxPool2d))
 def max_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
@@ -118,7 +119,7 @@ def max_pool2d(
     return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(3), nn.MaxPool3d))
 def max_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
@@ -129,7 +130,7 @@ def max_pool3d(
     return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(1), nn.AvgPool1d))
 def avg_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, *, dilation: Ints = 1, activation: Activation = None, out: Tensor | None = None,
@@ -140,7 +141,7 @@ def avg_pool1d(
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, fused)
 
 
-@operator()
+@operator(Facts("pooling", by_planes(2), nn.AvgPool2d))
 def avg_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
@@ -154,7 +155,7 @@ def avg_pool2d(
     )
 
 
-@operator()
+@operator(Facts("pooling", by_planes(3), nn.AvgPool3d))
 def avg_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
@@ -168,7 +169,7 @@ def avg_pool3d(
     )
 
 
-@operator(autocast=_autocast_lp)
+@operator(Facts("pooling", by_planes(1), nn.LPPool1d, autocast=_autocast_lp))
 def lp_pool1d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Call:
@@ -176,7 +177,7 @@ def lp_pool1d(
     return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
 
 
-@operator(autocast=_autocast_lp)
+@operator(Facts("pooling", by_planes(2), nn.LPPool2d, autocast=_autocast_lp))
 def lp_pool2d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Call:
@@ -184,7 +185,7 @@ def lp_pool2d(
     return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
 
 
-@operator(autocast=_autocast_lp)
+@operator(Facts("pooling", by_planes(3), nn.LPPool3d, autocast=_autocast_lp))
 def lp_pool3d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Call:

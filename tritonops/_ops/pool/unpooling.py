@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.schedule import Problem
+from ..._integration.definition import Facts
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
 from ..._kernels.pool.unpooling import Unpooling
@@ -52,7 +53,7 @@ def _max_unpool(
     return Call([resized(input, plane)], lower, lambda dtype: [reference.max_unpool(input.to(dtype), indices, plane)])
 
 
-@operator()
+@operator(Facts("pooling", module=nn.MaxUnpool1d))
 def max_unpool1d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
@@ -61,7 +62,7 @@ def max_unpool1d(
     return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
 
 
-@operator()
+@operator(Facts("pooling", module=nn.MaxUnpool2d))
 def max_unpool2d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
@@ -70,7 +71,7 @@ def max_unpool2d(
     return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
-@operator()
+@operator(Facts("pooling", module=nn.MaxUnpool3d))
 def max_unpool3d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,

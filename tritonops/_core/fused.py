@@ -1,0 +1,33 @@
+"""The keywords that every fused norm takes. Signatures, schemas, checks and kernel arguments all follow from these."""
+
+from __future__ import annotations
+
+from operator import add, mul
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from .activation import Activation
+
+
+class Fused(TypedDict, total=False):
+    """Each is off by default. Schemas keep this order, so a new one goes last."""
+
+    out: Tensor | None
+    out_dtype: torch.dtype | None
+    pre_add: Tensor | None
+    return_sum: bool
+    post_mul: Tensor | None
+    post_add: Tensor | None
+    activation: Activation
+    pre_bias: Tensor | None
+    pre_mul: Tensor | None
+    post_mul_offset: float
+    sum_out: Tensor | None
+
+
+# The operands that broadcast to the input, in the order of their steps: before the norm, and after it.
+PROLOGUE = {"pre_bias": add, "pre_mul": mul, "pre_add": add}
+EPILOGUE = {"post_mul": mul, "post_add": add}
+OPERANDS = (*PROLOGUE, *EPILOGUE)

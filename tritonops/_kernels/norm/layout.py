@@ -1,0 +1,118 @@
+"""Lays a space's dims along a tile's axes, and turns that into the arguments that tiles.py decodes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+
+from ..._core.geometry import View, cdiv
+from ..._core.schedule import Schedule
+from ..common.axes import Number, constants, index_type, number
+from ..common.space import Dim, collapse, extent
+from .tiles import PARTIALS, RESULTS, Operands, Strides, Term, Tiling
+
+_VECTOR = 8  # the most elements in one access
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which dims each axis stands for, and the size of a tile."""
+
+    views: Mapping[str, View]
+    batch: Sequence[Dim]
+    rows: Sequence[Dim]
+    cols: Sequence[Dim]
+    block_rows: int
+    block_cols: int
+    chunks: int = 1
+    span: Number | None = None
+    stack: int = 1
+
+    @property
+    def programs(self) -> int:
+        col_blocks = 1 if self.span is None else max(1, cdiv(extent(self.cols), self.span.value))
+        return extent(self.batch) * cdiv(extent(self.rows), self.block_rows * self.stack) * col_blocks
+
+    @property
+    def strides(self) -> Any:
+        return self._addressing[0]
+
+    def launch(self, schedule: Schedule, kernel: Any, *args: Any, warps: int) -> None:
+        """`kernel(tensors, tiling, *args)`, which must call `await_previous`."""
+        tiling = self.tiling(schedule)
+        schedule.launch(kernel, self.programs, Operands(**self.views), tiling, *args, warps=warps, dependent=True)
+
+    def tiling(self, schedule: Schedule) -> Tiling:
+        rows, cols, across = extent(self.rows), extent(self.cols), self._is_contiguous(self.rows)
+        is_even = all(dim.fixed for dim in self.cols) and cols and cols % self.block_cols == 0
+        return Tiling(
+            self.strides,
+            self._size(self.rows, self.rows),
+            self._size(self.cols, self.cols),
+            self._addressing[1],
+            self.span,
+            INDEX=index_type(self.views.values(), extent(self.batch) * rows * cols),
+            **constants(
+                ROWS=self.block_rows,
+                COLS=self.block_cols,
+                CHUNKS=self.chunks,
+                STACK=self.stack,
+                RAGGED=not is_even,
+                BATCHED=bool(self.batch),
+                ROWS_FIRST=across and not self._is_contiguous(self.cols),
+                DEPENDENT=schedule.target.dependent_launch,
+            ),
+        )
+
+    @functools.cached_property
+    def _addressing(self) -> tuple[Any, tuple[Number, ...]]:
+        sizes = {(0, 1): number(1, fixed=True)}  # by axis and value
+        return Operands(**{role: self._strides(role, sizes) for role in self.views}), tuple(sizes.values())
+
+    def _is_contiguous(self, dims: Sequence[Dim]) -> bool:
+        return bool(dims) and any(dims[0].strides.get(role) == 1 for role in ("x", "y"))
+
+    def _size(self, dims: Sequence[Dim], axis: Sequence[Dim]) -> Number:
+        """Only along memory is it worth a kernel of its own to know that whole vectors divide a size."""
+        return number(extent(dims), all(dim.fixed for dim in dims), _VECTOR if self._is_contiguous(axis) else 1)
+
+    def _strides(self, role: str, sizes: dict[tuple[int, int], Number]) -> Strides:
+        axes = (self.batch, self.rows, self.cols)
+
+        def place_of(axis: int, dims: Sequence[Dim]) -> int:
+            key = (axis, extent(dims)) if extent(dims) > 1 else (0, 1)
+            sizes.setdefault(key, self._size(dims, axes[axis]))
+            return list(sizes).index(key)
+
+        joined = [collapse(dims, [role]) for dims in axes]
+        terms = [
+            (axis, place_of(axis, dims[:i]), place_of(axis, [dim]) if i + 1 < len(dims) else 0, dim.strides[role])
+            for axis, dims in enumerate(joined)
+            for i, dim in enumerate(dims)
+            if dim.strides[role]
+        ]
+        has_rows, has_cols = (role in RESULTS or any(term[0] == axis for term in terms) for axis in (1, 2))
+        inner = joined[2][0] if has_cols and joined[2] else None
+        repeat, run = 1, 0
+        if inner and inner.strides[role] == 0:  # a channel's parameter over its plane, or a group's over its channels
+            vector = min(self.views["x"].vector, self.block_cols)
+            repeat = next((n for n in (self.block_cols, vector) if inner.size % n == 0), math.gcd(inner.size, vector))
+            if repeat < vector < inner.size:
+                repeat, run = vector, place_of(2, [inner])
+        # A load with an element for every thread gets a layout of its own unless it looks like the input's, and Triton
+        # then moves whole tiles between the two through shared memory. A smaller one is simply repeated by each thread.
+        tall = has_rows or bool(inner and inner.strides[role] == 1 and not self._is_contiguous(self.rows))
+        # All that a stride tells the compiler is how wide an access can be, which its least aligned one decides.
+        unit = 1 if role in PARTIALS else math.gcd(_VECTOR, *(stride for *_, stride in terms if stride != 1))
+        return Strides(
+            tuple(
+                Term(number(stride, stride == 1, unit), *map(tl.constexpr, places))
+                for *places, stride in terms or [(0, 0, 0, 0)]
+            ),
+            *map(tl.constexpr, (has_rows, has_cols, tall, repeat, run)),
+        )
