@@ -71,7 +71,8 @@ def register_sharding(overload: Any, placements: Callable[..., Iterable[tuple[li
     usual = propagator.op_strategy_funcs[overload]
 
     def strategy(call: Any) -> Any:
-        found, tensors = usual(call), call.args_strategy
+        found: Any = usual(call)
+        tensors = call.args_strategy
         fields = [a.strategies[0].output_spec if isinstance(a, _op_schema.OpStrategy) else a for a in call.args_schema]
         rules = {inputs[0]: (*results, *filter(None, inputs)) for results, inputs in placements(*fields)}
         if all(placement in rules for placement in fields[0].placements):

@@ -144,7 +144,13 @@ def test_a_plan_explains_runs_and_refuses():
     with interpreter.watch() as seen:
         plan = tritonops.plan(tritonops.group_norm, torch.empty(shape, device="meta"), 32, activation="silu")
     assert not seen.kernels
-    for part in ("group_norm", "heuristic", "launch 1: resident", "grid", f"bytes moved: {2 * 4 * 2 * 320 * 16:,}"):
+    for part in (
+        "group_norm",
+        "heuristic",
+        "launch 1: tritonops_norm_resident",
+        "grid",
+        f"bytes moved: {2 * 4 * 2 * 320 * 16:,}",
+    ):
         assert part in str(plan)
     x = randn(*shape)
     assert torch.equal(plan(x, num_groups=32, activation="silu"), tritonops.group_norm(x, 32, activation="silu"))

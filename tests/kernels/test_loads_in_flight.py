@@ -49,9 +49,9 @@ def test_every_load_is_issued_before_the_first_is_used(compiler, name):
 
 
 def test_without_the_fence_loads_wait_for_each_other(compiler):
-    assert waits(compiled(compiler, "rms_gemma3_sandwich", prefetch=0)["resident"]) > 1
+    assert waits(compiled(compiler, "rms_gemma3_sandwich", prefetch=0)["tritonops_norm_resident"]) > 1
 
 
 def test_a_long_first_pass_copies_later_steps_while_it_sums(compiler):
-    opcodes = compiled(compiler, "gn_vae1024_peak_cl")["partial_moments"].opcodes
+    opcodes = compiled(compiler, "gn_vae1024_peak_cl")["tritonops_partial_moments"].opcodes
     assert any(opcode.startswith("LDGSTS") and ".128" in opcode for opcode in opcodes)

@@ -44,14 +44,15 @@ def value_of(number: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 class Activate(NamedTuple):
+    a: Any
+    b: Any
     name: Any
-    a: Any = None
-    b: Any = None
 
     @classmethod
     def of(cls, activation: Activation, compute: torch.dtype) -> Activate:
         name, parameters = parse_activation(activation)
-        return cls(tl.constexpr(name or "identity"), *(real(value, compute) for value in parameters))
+        a, b, *_ = (*parameters, None, None)
+        return cls(real(a, compute), real(b, compute), tl.constexpr(name or "identity"))
 
 
 @triton.jit

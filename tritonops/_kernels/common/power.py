@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .epilogue import real
+from .epilogue import real, value_of
 
 _SHORTCUTS = (-1, -0.75, -0.5, 0, 0.5, 1, 2, 3, 4)  # all other exponents share one kernel
 
@@ -30,7 +30,7 @@ class Power(NamedTuple):
 @triton.jit
 def raised(x: tl.tensor, power: Power) -> tl.tensor:
     if power.SHORTCUT == "none":
-        y = tl.exp2(tl.log2(tl.abs(x)) * power.exponent)
+        y = tl.exp2(tl.log2(tl.abs(x)) * value_of(power.exponent, x.dtype))
         y = tl.where(x < 0, y * power.of_minus_one, y)
     elif power.SHORTCUT == -1:
         y = 1.0 / x

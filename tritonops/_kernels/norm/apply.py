@@ -19,7 +19,7 @@ from ..common.space import Dim, Space, collapse, extent, fold, leading, wasted
 from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of, write
 from .layout import Layout
 from .statistics import Parts, merge_parts, read_parts
-from .tiles import Operands, Tiling, load, moved, offset_of, place
+from .tiles import Operands, Tiling, load, offset_of, place, stacked
 
 
 @triton.jit
@@ -27,9 +27,8 @@ def tritonops_norm_apply(
     tensors: Operands, tiling: Tiling, formula: Terms, parts: Parts, FOLLOWS: tl.constexpr
 ) -> None:
     """FOLLOWS says that a first pass has just read the same input. This one then starts on what that left in L2."""
-    first, tiles = place(tiling, tl.num_programs(0) - 1 - tl.program_id(0) if FOLLOWS else tl.program_id(0)), ()
-    for k in tl.static_range(tiling.STACK):
-        tiles += (moved(tiling, first, k * tiling.ROWS, 0, tiling.RAGGED),)
+    first = place(tiling, tl.num_programs(0) - 1 - tl.program_id(0) if FOLLOWS else tl.program_id(0))
+    tiles = stacked(tiling, first)
 
     await_previous(tiling.DEPENDENT & (not FOLLOWS))  # a first pass has waited for whatever wrote the input
     inputs = [read(tensors, tiling, tile, LAST_USE=FOLLOWS) for tile in tiles]

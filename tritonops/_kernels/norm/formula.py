@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -15,14 +14,11 @@ from ..._core.fused import PROLOGUE
 from ..._core.target import Target
 from ..common.epilogue import Activate, accumulator, activate, exp, real, triton_dtype, value_of
 from ..common.space import Space
-from .tiles import INPUTS, PARAMETERS, Operands, Tile, Tiling, load, store
+from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load, store
 
 Measure = Literal["centred", "exp", "value", "square", "abs", "negated_abs", "nonzero", "power"]
 Fold = Literal["mean", "sum", "max"]
 Scale = Literal["rsqrt", "sqrt_plus", "norm", "none"]
-
-Inputs: Any = namedtuple("Inputs", INPUTS)
-Parameters: Any = namedtuple("Parameters", PARAMETERS)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ class Layout:
             self._size(self.cols, self.cols),
             self._addressing[1],
             self.span,
+            tuple(map(tl.constexpr, range(self.chunks))),
+            tuple(map(tl.constexpr, range(self.stack))),
             INDEX=index_type(self.views.values(), extent(self.batch) * rows * cols),
             **constants(
                 ROWS=self.block_rows,

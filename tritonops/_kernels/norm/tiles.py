@@ -22,10 +22,16 @@ PARAMETERS = ("weight", "bias", *EPILOGUE)
 RESULTS = ("y", "sum")
 PARTIALS = ("partial_centre", "partial_spread")
 STATISTICS = ("centre", "spread", "running_mean", "running_var")
-_ROLES = (*INPUTS, *PARAMETERS, *RESULTS, *STATISTICS, *PARTIALS)
 
-# A value for each role: a tensor, or its strides. None is compiled away.
-Operands: Any = collections.namedtuple("Operands", _ROLES, defaults=[None] * len(_ROLES))
+
+def _by_role(name: str, *roles: str) -> Any:
+    return collections.namedtuple(name, roles, defaults=[None] * len(roles))
+
+
+# A value for each role: a tensor, its strides, or a tile of it. None is compiled away.
+Operands: Any = _by_role("Operands", *INPUTS, *PARAMETERS, *RESULTS, *STATISTICS, *PARTIALS)
+Inputs: Any = _by_role("Inputs", *INPUTS)
+Parameters: Any = _by_role("Parameters", *PARAMETERS)
 
 
 class Term(NamedTuple):
@@ -55,6 +61,8 @@ class Tiling(NamedTuple):
     cols: Any
     sizes: Any
     span: Any  # columns that one program takes; None for all there are
+    each_chunk: Any  # range(CHUNKS), for comprehensions: in Triton 3.6, a tile that is added to a tuple loses its names
+    each_of_stack: Any
     ROWS: Any
     COLS: Any
     CHUNKS: Any  # tiles that lie side by side in one step along the columns
@@ -107,10 +115,13 @@ def moved(tiling: Tiling, tile: Tile, rows: tl.tensor, cols: tl.tensor, RAGGED: 
 @triton.jit
 def side_by_side(tiling: Tiling, tile: Tile, cols: tl.tensor, RAGGED: tl.constexpr) -> tl.tuple:
     """CHUNKS tiles, from `cols` columns further on. The last RAGGED of them can reach past the columns."""
-    tiles = ()
-    for k in tl.static_range(tiling.CHUNKS):
-        tiles += (moved(tiling, tile, 0, cols + k * tiling.COLS, k + RAGGED >= tiling.CHUNKS),)
-    return tiles
+    return [moved(tiling, tile, 0, cols + k * tiling.COLS, k + RAGGED >= tiling.CHUNKS) for k in tiling.each_chunk]
+
+
+@triton.jit
+def stacked(tiling: Tiling, tile: Tile) -> tl.tuple:
+    """STACK tiles, each below the last."""
+    return [moved(tiling, tile, k * tiling.ROWS, 0, tiling.RAGGED) for k in tiling.each_of_stack]
 
 
 @triton.jit

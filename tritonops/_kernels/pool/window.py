@@ -13,6 +13,7 @@ import triton.language as tl
 
 from ..common.axes import within
 from ..common.columns import join_columns, split_columns
+from ..common.epilogue import value_of
 from .fold import Fold, Tensors, combine, conclude, empty, read, sources_of
 from .window_axes import over_blocks
 
@@ -193,7 +194,7 @@ def _share(output: tl.tensor, extents: tl.tuple, AXIS: tl.constexpr, fold: Fold,
         start, stop = bounds(output, extents, AXIS, WALK)
         share /= tl.maximum((stop - start + (TAPS.dilation - 1)) // TAPS.dilation, 1).to(fold.RESULT_DTYPE)
     elif fold.stretches[AXIS] is not None:
-        share = tl.where(output < extents[AXIS].count - 1, share, share * fold.stretches[AXIS])
+        share = tl.where(output < extents[AXIS].count - 1, share, share * value_of(fold.stretches[AXIS], share.dtype))
     return share
 
 
@@ -209,7 +210,7 @@ def store(
         valid &= output < extent.count // WALK.store_width * WALK.store_width
     else:
         valid &= blocks[0] * PATCH < extent.count
-    scale = _share(output, extents, 0, fold, WALK) * fold.factor
+    scale = _share(output, extents, 0, fold, WALK) * value_of(fold.factor, fold.RESULT_DTYPE)
     rows = ((tensors.y + output * extent.y_stride, output * extent.indices_stride, valid, scale),)
     for axis in tl.static_range(1, len(extents)):
         extent, inner_rows, rows = extents[axis], rows, ()

@@ -82,13 +82,17 @@ def pooled(
         x, windows, whole = views["input"], make_windows(), None
         pre_mul, pre_add = (views[name].expand(x.shape) if name in views else None for name in ("pre_mul", "pre_add"))
         tensors = Tensors(x, pre_mul, pre_add, views["result"], views.get("result1"))
-        plain = reducer.is_plain and not (
-            indexed or integral or (x.numel and (pre_mul or pre_add or fused.pre_activation))
-        )
-        if plain and all(each.is_whole for each in windows):
-            formula = Formula("value", "max" if reducer.maximum else "mean", activation=fused.activation)
+        if reducer.is_plain and not (indexed or integral) and all(each.is_whole for each in windows):
+            formula = Formula(
+                "value",
+                "max" if reducer.maximum else "mean",
+                pre_activation=fused.pre_activation,
+                activation=fused.activation,
+            )
             dims = range(len(x.shape) - rank, len(x.shape))
-            whole = reduction({"x": x, "spread": tensors.y}, formula, dims, [dims[0] - 1])
+            whole = reduction(
+                {"x": x, "pre_mul": pre_mul, "pre_add": pre_add, "spread": tensors.y}, formula, dims, [dims[0] - 1]
+            )
         if whole and not x.numel:
             return whole
         return Pooling(tensors, reducer, windows, tuning_sizes(x.shape, rank), whole)
