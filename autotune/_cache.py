@@ -12,7 +12,7 @@ from ._errors import Refusal
 from ._report import comparison, counted
 
 
-def show(device: str) -> int:
+def show(device: str | None) -> int:
     status, paths = 0, _paths(device)
     if not paths:
         print(_nothing(device))
@@ -28,12 +28,12 @@ def show(device: str) -> int:
             print(f"  {entry.name}: {comparison(entry.heuristic_microseconds, entry.microseconds)}  {entry.config}")
             print(f"    {entry.key.call}; fixed sizes {list(entry.key.fixed)}, free sizes {list(entry.key.free)}")
     for table in store.shipped_tables(store.SHIPPED).values():
-        if store.slug(device) in store.slug(table.device):
+        if _names(device, table.device):
             print(f"{table.device}: {_size(table)} shipped with tritonops")
     return status
 
 
-def export(file: Path, device: str) -> None:
+def export(file: Path, device: str | None) -> None:
     paths = _paths(device)
     if not paths:
         raise Refusal(_nothing(device))
@@ -50,8 +50,10 @@ def merge(file: Path) -> None:
     print(f"Imported {_size(table)} for {table.device} into {store.path_of(table.device)}")
 
 
-def clear(device: str) -> None:
+def clear(device: str | None) -> None:
     paths = _paths(device)
+    if device and len(paths) > 1:
+        raise Refusal(f"--device {device!r} fits several GPU models: choose among {', '.join(map(_model, paths))}")
     for path in paths:
         store.remove(path)
         print(f"Deleted {path}")
@@ -59,17 +61,26 @@ def clear(device: str) -> None:
         print(_nothing(device))
 
 
-def _paths(device: str) -> list[Path]:
+def _paths(device: str | None) -> list[Path]:
     """By file name, so that a damaged file can be named too. A whole name wins over those that contain it."""
     paths = store.paths()
     if device and store.path_of(device) in paths:
         return [store.path_of(device)]
-    return [path for path in paths if store.slug(device) in path.name.removesuffix(store.SUFFIX)]
+    return [path for path in paths if _names(device, _model(path))]
+
+
+def _names(device: str | None, model: str) -> bool:
+    """By whole words: A10 is neither an A10G nor an A100. No `device` at all stands for every model."""
+    return not device or f"-{store.slug(device)}-" in f"-{store.slug(model)}-"
+
+
+def _model(path: Path) -> str:
+    return path.name.removesuffix(store.SUFFIX)
 
 
 def _size(table: Table) -> str:
     return counted(len(table.entries), "entry", "entries")
 
 
-def _nothing(device: str) -> str:
+def _nothing(device: str | None) -> str:
     return f"{store.directory()} holds no entries" + (f" for {device!r}" if device else "")

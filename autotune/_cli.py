@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tritonops._configs import store
 from tritonops._configs.table import TableError
 from tritonops._core.target import TARGETS
 from tritonops._integration.operator import OPERATORS
@@ -56,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--budget", type=_seconds, default=math.inf, metavar="SECONDS", help="start no case after this")
     run.add_argument("--retune", action="store_true", help="also measure the cases that the cache has")
     run.add_argument("--log", type=Path, metavar="FILE", help="append a JSON line a case, with every candidate")
-    run.add_argument("--export", type=Path, metavar="FILE", help="keep this GPU's entries in FILE, after each case")
+    run.add_argument("--export", type=Path, metavar="FILE", help="add this GPU's entries to FILE, after each case")
     run.add_argument("--jobs", type=_count, metavar="N", help="compiling processes; default: one a core, at most 16")
     run.add_argument("--dry-run", action="store_true", help="only compile and list the candidates; needs no GPU")
     run.add_argument("--target", choices=TARGETS, help="the GPU of a dry run; default: this machine's, or h100")
@@ -79,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (export, merge):
         command.add_argument("file", type=Path, metavar="FILE")
     for command in (show, export, clear):
-        command.add_argument("--device", default="", metavar="NAME", help="part of a GPU model's name, such as H100")
+        command.add_argument("--device", type=_device, metavar="NAME", help="words of a GPU model's name, such as H100")
     return parser
 
 
@@ -108,6 +109,9 @@ def _single_call(options: argparse.Namespace) -> Workload:
     if options.channels_last:
         input["layout"] = "channels_last"
     spellings = OPERATORS[options.op].definition.spellings if options.op in OPERATORS else {}
+    names = [name for name, _ in (*(options.tensor or ()), *(options.arg or ()))]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise Refusal(f"the argument {twice!r} is given twice")
     args = dict(options.tensor or ())
     for name, text in options.arg or ():
         value = _value(text)
@@ -142,6 +146,12 @@ def _shape(text: str) -> list[int]:
         return [int(size) for size in text.replace("x", ",").split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected sizes such as 2,320,64,64, got {text!r}") from None
+
+
+def _device(text: str) -> str:
+    if not store.slug(text):
+        raise argparse.ArgumentTypeError(f"expected words of a GPU model's name, such as H100, got {text!r}")
+    return text
 
 
 def _seconds(text: str) -> float:

@@ -40,7 +40,7 @@ def tune(
 
     def update_export() -> None:
         if export is not None:
-            store.read(target.name).write(export)
+            store.read(target.name).add_to(export)
 
     update_export()  # a file that cannot be written is refused before any work
     covered = f"; the cache or an earlier case covers {len(workloads) - len(cases)}" * (len(cases) < len(workloads))

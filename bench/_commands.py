@@ -181,9 +181,9 @@ def _console() -> Console:
 
 def _pattern(text: str) -> re.Pattern[str]:
     try:
-        return re.compile(text)
-    except re.error as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+        return _workloads.name_filter(text)
+    except _workloads.WorkloadError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _rival_names(text: str) -> list[str]:

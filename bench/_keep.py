@@ -33,8 +33,7 @@ def keep(folder: Path, checkout: Path) -> Iterator[Path]:
     if (folder / TUNED).exists():
         table = Table.read(folder / TUNED)
         path = place("tritonops/_configs/tables", f"{slug(table.device)}.json")
-        earlier = Table.read(path).entries if path.exists() else {}
-        Table(table.device, (earlier | table.entries).values()).write(path)
+        table.add_to(path)
         yield path
     if (folder / _models.FILE).exists():
         document = read_json(folder / _models.FILE)

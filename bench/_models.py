@@ -21,14 +21,13 @@ from rich.console import Console
 from rich.table import Table
 
 from tritonops._configs import store
-from tritonops._core.files import write_atomically
 from tritonops._tuning.worker import Worker, WorkerError
 
 from ._cases import OUT_OF_BUDGET
 from ._model_variants import BACKEND, BOTH, COMPILED, EAGER, PATCHED, build, measure, prepare
 from ._options import positive
 from ._provenance import this_run
-from ._results import printable
+from ._results import printable, write
 from ._zoo import MODELS
 
 FILE, VERSION = "models.json", 1
@@ -91,7 +90,7 @@ def run(options: argparse.Namespace) -> int:
         console.print(f"Preparing {', '.join(dict.fromkeys(name for name, _ in wave))}")
         for row in _run_wave(wave, options, timed, deadline):
             rows.append(row)
-            write_atomically(options.out / FILE, json.dumps(results, indent=1) + "\n")
+            write(options.out / FILE, json.dumps(results, indent=1) + "\n")
     _show(rows, timed, console)
     if timed:
         console.print(f"Timed on {device}, " + (f"with {tuned} tuned entries to draw on." if tuned else "untuned."))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -9,15 +10,16 @@ import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from tritonops._core.files import cause, read_json, shown, write_atomically
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
 _LARGEST = 1e30
-_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 
 # The names under which a case's measurements are stored.
 OURS, UNTUNED, COPY = "tritonops", "untuned", "copy"
@@ -33,6 +35,7 @@ LABELS = {
     FLAGGEMS: "FlagGems",
 }
 
+Moment = Annotated[str, "ISO 8601 in UTC, so that the order of texts is that of times"]
 Family = Literal[
     "row norms",
     "channel norms",
@@ -74,7 +77,7 @@ class Measurement:
     wall_us: float | None = None
     first_call_s: float | None = None
     extra_bytes: int | None = None  # at the peak, beyond the results
-    run: str = ""  # `started` of the run that took it
+    run: Moment = ""  # `started` of the run that took it
 
     def __post_init__(self) -> None:
         if self.time and self.status not in ("ok", "rounded"):
@@ -127,7 +130,7 @@ class Case:
     checked: str = ""  # the shrunken call that an untimed run checked
     plan: Plan | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)
-    run: str = ""  # `started` of the run that it is from
+    run: Moment = ""  # `started` of the run that it is from
 
     @property
     def was_attempted(self) -> bool:
@@ -160,7 +163,7 @@ class Device:
 
 @dataclass
 class Run:
-    started: str
+    started: Moment
     versions: dict[str, str]
     commit: str | None
 
@@ -169,7 +172,7 @@ class Run:
 class Results:
     timed: bool
     device: Device
-    started: str
+    started: Moment
     versions: dict[str, str]
     commit: str | None
     cases: list[Case]
@@ -198,8 +201,12 @@ def save(results: Results, path: Path) -> None:
     document: dict[str, Any] = {"version": FORMAT_VERSION} | vars(results)
     cases = ",\n".join(map(encoded, document.pop("cases")))
     fields = "".join(f"{encoded(name)}: {encoded(value)},\n" for name, value in document.items())
+    write(path, f'{{\n{fields}"cases": [\n{cases}\n]\n}}\n')
+
+
+def write(path: Path, text: str) -> None:
     try:
-        write_atomically(path, f'{{\n{fields}"cases": [\n{cases}\n]\n}}\n')
+        write_atomically(path, text)
     except (OSError, ValueError) as error:
         raise ResultsError(f"{path}: {cause(error)}") from None
 
@@ -247,6 +254,10 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
         return value
     if (origin is Literal and value in parameters) or (kind is bool and type(value) is bool):
         return value
+    if kind == Moment and type(value) is str:
+        with contextlib.suppress(ValueError, OverflowError):
+            if not value or (moment := datetime.fromisoformat(value)).tzinfo:
+                return value and moment.astimezone(UTC).isoformat()
     if kind is str and type(value) is str:
         return printable(value)
     raise ResultsError(f"{where} cannot be {shown(value)}")

@@ -83,6 +83,7 @@ class Station:
         function, arguments = self._function(workload, name), self._inputs(workload)
         if self._expected is None:
             self._expected = Expected(OPERATORS[workload.op].definition.request((), arguments))
+            self._expected.require_checkable()
         with _rivals.active(name, workload):
             with poisoned() if name in (OURS, UNTUNED) else contextlib.nullcontext():
                 results = function(**arguments)

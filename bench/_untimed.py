@@ -89,6 +89,7 @@ class Checker:
             return "", {OURS: Measurement("skipped", note)}
         request = small.request("cpu")
         config, expected = _nearest(request, full_size), Expected(request)
+        expected.require_checkable()
         with poisoned():
             ours = judge(expected, request.run(config), rival=False)
         try:

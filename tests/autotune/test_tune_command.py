@@ -121,6 +121,7 @@ def test_a_single_call_by_flags(clock, tune, calls):
         ("run --filter ln_ --target a100", "--target needs --dry-run"),
         ("run --workloads missing.json", "missing.json: No such file"),
         ("run --shape 2,3", "needs --op"),
+        ("run --op softmax --shape 2 --arg dim=0 --arg dim=-1", "'dim' is given twice"),
         ("run --op softmax", "needs --shape"),
         ("run --op nope --shape 2", "op must be the name of a tritonops op, got 'nope'"),
         ("run --op group_norm --shape 2,6", "args.num_groups is missing"),
@@ -161,6 +162,31 @@ def test_export_clear_and_import(tune, cache_dir, tmp_path):
     store.add(TARGET.name, [entry_for(workload(shape=(8, 512)).request(), name="mine")])
     assert "Imported 1 entry" in tune("import", tmp_path / "table.json")
     assert (request.choice().config, stored()) == (entry.config, ["made up", "mine"])
+
+
+def test_clear_deletes_only_the_model_that_is_named(tune):
+    models = ["NVIDIA A10", "NVIDIA A10G", "NVIDIA A100-PCIE-40GB", "NVIDIA A100-SXM4-80GB"]
+    for model in models:
+        store.add(model, [entry_for(workload().request())])
+    assert "nvidia-a100-pcie-40gb, nvidia-a100-sxm4-80gb" in tune("clear", "--device", "A100", status=2)
+    for nameless in ("?", ""):
+        with pytest.raises(SystemExit, match="2"):
+            tune("clear", "--device", nameless)
+    for _ in range(2):
+        tune("clear", "--device", "A10")
+    assert store.paths() == sorted(map(store.path_of, models[1:]))
+
+
+def test_run_adds_to_an_export_and_overwrites_nothing_else(clock, tune, calls, tmp_path):
+    Table(TARGET.name, [entry_for(workload(shape=(8, 64)).request(), name="mine")]).write(path := tmp_path / "export")
+    tune("run", "--workloads", calls, "--filter", "a", "--export", path)
+    assert {entry.name for entry in Table.read(path).entries.values()} == {"a", "mine"}
+    assert "not a tuning table" in tune("run", "--workloads", calls, "--export", calls, status=2)
+
+
+def test_a_case_that_cannot_be_checked_is_not_tuned(clock, tune):
+    flags = "--op rms_norm --shape 8,256 --arg normalized_shape=256 --arg eps=-100"
+    assert "every right value NaN" in tune("run", *flags.split(), status=1)
 
 
 def test_import_refuses_a_workload_file(tune):

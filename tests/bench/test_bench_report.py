@@ -7,6 +7,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -140,6 +141,7 @@ def test_results_come_back_as_they_were_saved(tmp_path, encoding):
         ('"name": "a", ', "", "cases[0].name is missing"),
         ('"name": "b"', '"name": "a"', "the same name"),
         ('"row norms"', "[]", "cases[0].family cannot be []"),
+        (f'"started": "{MONDAY}"', '"started": "Monday"', "started cannot be 'Monday'"),
         ("]\n}", "", "not valid JSON"),
     ],
 )
@@ -182,6 +184,11 @@ def test_a_late_merge_of_tuesdays_fault_still_beats_mondays_success():
     tuesday = results(case("a").concluded({"tritonops": Measurement("wrong", run=TUESDAY)}), started=TUESDAY)
     wednesday = results(case("b", run=WEDNESDAY, tritonops=1), started=WEDNESDAY)
     assert [one.status for one in merge([merge([monday, wednesday]), tuesday]).cases] == ["wrong", "ok"]
+
+
+def test_runs_are_ordered_by_their_time_in_any_zone(saved):
+    earlier, later = (saved(results(started=f"2030-01-07T{time}")) for time in ("10:00+05:30", "09:00Z"))
+    assert merge([_results.load(Path(path)) for path in (earlier, later)]).started == MONDAY
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -29,8 +29,8 @@ from tritonops._testing import interpreter
 from tritonops._tuning.workloads import parse
 
 
-def job(name, rows=4):
-    args = {"normalized_shape": [64], "weight": {"shape": [64]}, "activation": "silu"}
+def job(name, rows=4, eps=1e-5):
+    args = {"normalized_shape": [64], "weight": {"shape": [64]}, "eps": eps, "activation": "silu"}
     case = {"name": name, "op": "layer_norm", "input": {"shape": [rows, 64], "dtype": "float32"}, "args": args}
     return Job.of(parse(case))
 
@@ -104,7 +104,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cases(folder):
     faults = ["tritonops is wrong", "tritonops rounds", "untuned is wrong", "tritonops dies", "tritonops is too large"]
-    return run(folder, [job(name) for name in ("fine", *faults, "eager is wrong", "eager rounds", "eager raises")])
+    jobs = [job(name) for name in ("fine", *faults, "eager is wrong", "eager rounds", "eager raises")]
+    return run(folder, [*jobs, job("all NaN", eps=-100)])
 
 
 def test_a_right_case_has_every_figure_although_its_station_died_meanwhile(cases):
@@ -128,6 +129,10 @@ def test_a_wrong_result_gets_no_time(cases, name):
 def test_a_crash_fails_its_own_case(cases):
     assert cases["tritonops dies"].status == "failed"
     assert "status 3" in cases["tritonops dies"].reason
+
+
+def test_a_case_that_cannot_be_checked_is_not_right(cases):
+    assert cases["all NaN"].status == "failed" and "every right value NaN" in cases["all NaN"].reason
 
 
 def test_a_case_too_large_is_skipped(cases):

@@ -46,7 +46,9 @@ def test_a_sanitizer_that_refuses_the_device_is_a_skip_with_its_reason(tmp_path)
 def test_keeping_adds_to_what_the_checkout_has(tmp_path):
     for width in (256, 512):
         case = Case(str(width), "add", "elementwise", "add(...)")
-        _results.save(Results(True, Device("A GPU", 1, 1), str(width), {}, None, [case]), tmp_path / "results.json")
+        _results.save(
+            Results(True, Device("A GPU", 1, 1), "2030-01-07T09:00Z", {}, None, [case]), tmp_path / "results.json"
+        )
         entry = replace(entry_for(workload(shape=(8, width)).request()), name=str(width))
         Table("A GPU", [entry]).write(tmp_path / "tuned.json")
         rows = [{"model": f"m{width}", "median_ms": 1}, {"model": "m256", "status": "skipped"}][: width // 256]

@@ -4,6 +4,7 @@
 
 import errno
 import json
+import math
 import tempfile
 import warnings
 
@@ -17,6 +18,7 @@ from tuning_support import TARGET, cache_dir, clock  # noqa: F401
 import tritonops
 from tritonops._configs import store
 from tritonops._configs.keys import Key
+from tritonops._core import files
 from tritonops._runtime import launch, planning
 from tritonops._runtime.planning import Request
 from tritonops._tuning import search as _search
@@ -96,6 +98,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:tritonops.tuning.. measured nothing")
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_tracing_measures_nothing(searches, tracer):
     with tritonops.tuning():
@@ -192,8 +195,26 @@ def test_record_refuses_a_bad_path_at_once_and_keeps_the_old_file_after_an_error
     assert (path.read_text(), planning.observers.get()) == ("older", ())
 
 
-def test_record_stops_at_what_a_file_may_hold(tmp_path, monkeypatch):
-    monkeypatch.setattr(workloads, "MAX_CASES", 2)
+def test_a_block_around_an_unpatched_model_says_what_to_do_and_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "calls.json").write_text("older")
+    for block in (tritonops.record(path), tritonops.tuning()):
+        with pytest.warns(RuntimeWarning, match=r"nothing.*no tritonops call.*tritonops\.patch\(model\)"), block:
+            torch.nn.LayerNorm(8)(torch.ones(2, 8))
+    assert path.read_text() == "older"
+
+
+@pytest.mark.parametrize(
+    ("shape", "eps", "said"), [((1,) * 16 + (256,), 1e-5, "at most 16"), ((3, 256), math.nan, "NaN")]
+)
+def test_record_leaves_out_what_could_not_be_loaded(tmp_path, shape, eps, said):
+    with pytest.warns(RuntimeWarning, match=f"left out a call.*{said}"), tritonops.record(tmp_path / "calls.json"):
+        tritonops.layer_norm(randn(*shape), (256,), eps=eps), norm(randn(2, 256))
+    assert [subject.name for subject in workloads.load(tmp_path / "calls.json")] == ["layer_norm_2x256"]
+
+
+@pytest.mark.parametrize("limit", [(workloads, "MAX_CASES", 2), (files, "MAX_BYTES", 300)])
+def test_record_stops_at_what_a_file_may_hold(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(*limit)
     with warnings.catch_warnings(record=True, action="always") as caught, tritonops.record(tmp_path / "calls.json"):
         for count in (1, 2, 3, 4):
             norm(randn(count, 256))

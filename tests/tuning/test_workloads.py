@@ -1,6 +1,7 @@
 """Workload files, and the arguments made from them."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -42,7 +43,19 @@ def with_input(**fields):
         ({}, "must hold a list of cases"),
         ([], "has no cases"),
         (b"[{]", "not valid JSON .* line 1"),
-        (b"", "not valid JSON"),
+        (b'[{"name": "a"},\n]', "line [12], .*no comma after the last"),
+        (b'[{"name": "a", }]', "no comma after the last"),
+        (b'[\n// mine\n{"name": "a"}]', "line 2, .*no comments"),
+        (b'[{"name": "a", /* mine */ "op": "b"}]', "no comments"),
+        (b"[] # mine", "no comments"),
+        (b"[{'name': 'a'}]", "straight double quotes"),
+        (b'[{"args": {"return_sum": True}}]', "true, false and null"),
+        (b'[{"shape": (2, 3)}]', "no tuples"),
+        (b'[{"args": {"eps": 1, "eps": 2}}]', "'eps' is given twice, as 1 and as 2"),
+        ([case(eps=math.nan)], "'norm': args.eps must be a number other than NaN"),
+        ([case(activation=["clamp", 0, math.nan])], "'norm': args.activation must be a number other than NaN"),
+        (b"", "not valid JSON.*ends before"),
+        (b"```json\n[]\n```", "Markdown fence"),
         (b'["\xe9"]', "not UTF-8"),
         ([case(), 3], "case 2 must be an object"),
         ([case(name="\x1b[31m")], r"case 1: name must be printable .*\\x1b"),
@@ -79,6 +92,14 @@ def test_limits(load):
         load(b" " * (files.MAX_BYTES + 1))
     with pytest.raises(WorkloadError, match="limit is 10,000"):
         load([0] * 10_001)
+    with pytest.raises(WorkloadError, match="not a regular expression"):
+        load([case()], "a{99999999999}")
+
+
+def test_a_file_that_is_written_again_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "cases.json").touch(0o600)
+    workloads.save(path, [workload()])
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])

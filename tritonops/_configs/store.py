@@ -77,11 +77,11 @@ def shipped(device: str) -> Table:
 
 @functools.cache
 def shipped_tables(folder: Path) -> dict[str, Table]:
-    tables = {}
+    tables: dict[str, Table] = {}
     for path in sorted(folder.glob("*.json")):
         try:
             table = Table.read(path)
-            tables[table.device] = table
+            tables[table.device] = table.over(tables[table.device]) if table.device in tables else table
         except TableError as error:
             warn_once(error)
     return tables
@@ -91,7 +91,7 @@ def add(device: str, entries: Iterable[Entry]) -> None:
     """They replace those of the same buckets. A file that cannot be read is left alone, with a `TableError`."""
     with _locked(path_of(device)) as path:
         _read_once.cache_clear()  # a file's status can stay the same through two quick writes
-        Table(device, [*read(device).entries.values(), *entries]).write(path)
+        Table(device, entries).over(read(device)).write(path)
         _read_once.cache_clear()
 
 

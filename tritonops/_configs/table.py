@@ -41,6 +41,10 @@ class Table:
         for entry in self.entries.values():
             self._by_call.setdefault((entry.key.call, entry.key.fixed), []).append(entry)
 
+    def over(self, older: Table) -> Table:
+        """With the entries of `older` for the buckets that this one lacks."""
+        return Table(self.device, (older.entries | self.entries).values())
+
     def near(self, key: Key) -> list[Entry]:
         """The entries that may serve a call, the nearest first."""
         own = self.entries.get(key.bucket)
@@ -54,6 +58,13 @@ class Table:
             return _parse(read_json(path))
         except (OSError, ValueError) as error:
             raise TableError(f"{path}: {cause(error)}") from None
+
+    def add_to(self, path: Path) -> None:
+        """A file that is there keeps its other entries. It must be a table for the same GPU model."""
+        older = Table.read(path) if path.exists() else self
+        if older.device != self.device:
+            raise TableError(f"{path}: the table is for {older.device}, not {self.device}")
+        self.over(older).write(path)
 
     def write(self, path: Path) -> None:
         head = json.dumps({"format": FORMAT, "version": VERSION, "device": self.device}).removesuffix("}")
@@ -114,8 +125,8 @@ def _parse(document: Any) -> Table:
     if version != VERSION:
         advice = ": upgrade tritonops" if isinstance(version, int) and version > VERSION else ""
         raise ValueError(f"the file has format version {shown(version)}, and only {VERSION} is known{advice}")
-    if not is_text(device):
-        raise ValueError(f"device must be printable text, got {shown(device)}")
+    if not is_text(device) or not any(letter.isalnum() for letter in str(device)):
+        raise ValueError(f"device must be printable text that names a GPU model, got {shown(device)}")
     if not isinstance(entries, list):
         raise ValueError(f"entries must be a list, got {shown(entries)}")
     return Table(str(device), [_parse_entry(entry, number) for number, entry in enumerate(entries, 1)])

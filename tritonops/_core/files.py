@@ -5,12 +5,25 @@ from __future__ import annotations
 import glob
 import json
 import os
+import re
 import reprlib
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
 
 MAX_BYTES = 16 << 20
+
+# What people write that JSON lacks, by the text from where the parser stopped, or from the comma before that.
+_SLIPS = {
+    r",?\s*$": "it ends before its JSON does",
+    r"```": "it has a Markdown fence",
+    r",?\s*(//|/\*|#)": "JSON has no comments",
+    r",\s*[]}]": "JSON allows no comma after the last item",
+    r",?\s*['\u2018\u2019\u201c\u201d]": "JSON takes only straight double quotes",
+    r",?\s*(True|False|None)\b": "JSON spells these true, false and null",
+    r",?\s*\(": "JSON has lists in square brackets, and no tuples",
+}
 
 
 def read_json(path: Path) -> Any:
@@ -20,13 +33,26 @@ def read_json(path: Path) -> Any:
     if len(content) > MAX_BYTES:
         raise ValueError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return json.loads(content)
+        return json.loads(content, object_pairs_hook=_object)
     except UnicodeDecodeError as error:
         raise ValueError(f"the file is not UTF-8, UTF-16 or UTF-32 text ({error.reason})") from None
     except RecursionError:
         raise ValueError("the file's JSON is nested too deeply") from None
-    except ValueError as error:
-        raise ValueError(f"the file is not valid JSON ({error})") from None
+    except json.JSONDecodeError as error:
+        before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        rest = "," * before.endswith(",") + rest
+        slip = next((words for pattern, words in _SLIPS.items() if re.match(pattern, rest)), error.msg)
+        raise ValueError(f"the file is not valid JSON at line {error.lineno}, column {error.colno}: {slip}") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Left alone, `json` keeps the last of two values for a key, and says nothing."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {shown(key)} is given twice, as {shown(fields[key])} and as {shown(value)}")
+        fields[key] = value
+    return fields
 
 
 def json_lines(items: list[Any]) -> str:
@@ -48,6 +74,8 @@ def write_atomically(path: Path, text: str) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -51,6 +51,11 @@ class Expected:
         self._wanted += [tensor.clone() for tensor in self._updated]
         self.restore()
 
+    def require_checkable(self) -> None:
+        """With options such as a negative `eps`, a result that was never written would pass."""
+        if self._wanted[0].numel() and self._wanted[0].isnan().all():
+            raise ValueError("these arguments make every right value NaN, so no result can be checked")
+
     def check(self, results: Tensor | Sequence[Tensor]) -> Accuracy:
         """Of the result, or updated tensor, that is worst for its tolerance. Undoes the update, for the next run."""
         found = [*([results] if isinstance(results, Tensor) else results), *self._updated]

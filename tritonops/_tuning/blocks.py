@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import tempfile
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from .._compat import is_fx_tracing
 from .._configs import store
 from .._configs.keys import Key
 from .._configs.table import TableError
+from .._core import files
 from .._runtime.planning import Request, observers, plans
 from . import workloads as _workloads
 from .workloads import Workload
@@ -28,6 +30,11 @@ if TYPE_CHECKING:
     from .search import Tuner
 
 __all__ = ["record", "tuning"]
+
+_NO_CALLS = (
+    "no tritonops call ran in the block's thread. A plain PyTorch model makes none until it has been through "
+    'tritonops.patch(model) or torch.compile(model, backend="tritonops")'
+)
 
 
 @contextlib.contextmanager
@@ -40,15 +47,17 @@ def tuning() -> Iterator[None]:
     session = _Session()
     with contextlib.closing(session), _observing(session.observe):
         yield
-    if session.missed_the_gpu:
-        warnings.warn("tritonops.tuning() measured nothing: no call in the block ran on a GPU", RuntimeWarning, 3)
+    if True not in session.on_gpu:
+        why = "no call in the block ran on a GPU" if session.on_gpu else _NO_CALLS
+        warnings.warn(f"tritonops.tuning() measured nothing: {why}", RuntimeWarning, 3)
 
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Writes the distinct calls in this block as a workload file, for `tritonops-tune` or `tritonops-bench`.
 
-    The file holds shapes, dtypes and options, and no data. It is replaced when the block ends, unless by an exception.
+    The file holds shapes, dtypes and options, and no data. It is replaced when the block ends, unless that is by an
+    exception or there is no call to write.
     """
     path = Path(path).absolute()
     if path.is_dir() or not path.parent.is_dir():
@@ -63,29 +72,46 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     with _observing(observe):
         yield
-    if len(seen) > _workloads.MAX_CASES:
-        message = f"tritonops.record() keeps only the first {_workloads.MAX_CASES:,} distinct calls"
-        warnings.warn(message, RuntimeWarning, 3)
-    _workloads.save(path, _numbered(list(seen.values())[: _workloads.MAX_CASES]))
+    kept, complaints = _storable(_numbered(seen.values()))
+    if kept:
+        _workloads.save(path, kept)
+    else:
+        complaints.append(f"wrote nothing to {path}" + ("" if seen else f": {_NO_CALLS}"))
+    for complaint in complaints:
+        warnings.warn(f"tritonops.record() {complaint}", RuntimeWarning, 3)
+
+
+def _storable(workloads: Iterable[Workload]) -> tuple[list[Workload], list[str]]:
+    """Those that `load` will take again, and what there is to say about the others."""
+    kept: list[Workload] = []
+    complaints, size = [], len("[\n]\n")
+    for workload in workloads:
+        try:
+            line = json.dumps(workload.to_json())
+            _workloads.parse(json.loads(line))
+        except (TypeError, ValueError) as error:
+            complaints.append(f"left out a call that a workload file cannot hold: {error}")
+            continue
+        size += len(line) + len(",\n")
+        if len(kept) == _workloads.MAX_CASES or size > files.MAX_BYTES:
+            return kept, [*complaints, f"keeps only the first {len(kept):,} distinct calls, which fill a file"]
+        kept.append(workload)
+    return kept, complaints
 
 
 class _Session:
     def __init__(self) -> None:
         self._tuner: Tuner | None = None
         self._tried: set[tuple[str, Key]] = set()
-        self._on_gpu: set[bool] = set()
+        self.on_gpu: set[bool] = set()  # of the calls seen
         self._lock = threading.Lock()  # a copied context brings this observer to other threads
         self._closed = False
-
-    @property
-    def missed_the_gpu(self) -> bool:
-        return self._on_gpu == {False}
 
     def observe(self, request: Request) -> None:
         from . import search as _search  # with all that it imports, which a process that never tunes can do without
 
         on_gpu = _search.can_measure(request.device)
-        self._on_gpu.add(on_gpu)
+        self.on_gpu.add(on_gpu)
         if not on_gpu or request.is_empty or _is_capturing_or_tracing(request.device):
             return
         with self._lock:
@@ -143,7 +169,7 @@ def _name(request: Request) -> str:
     return f"{request.op}_{'x'.join(map(str, first.shape)) or 'scalar'}"
 
 
-def _numbered(workloads: list[Workload]) -> Iterator[Workload]:
+def _numbered(workloads: Iterable[Workload]) -> Iterator[Workload]:
     """With distinct names."""
     uses: Counter[str] = Counter()
     for workload in workloads:

@@ -92,6 +92,7 @@ class _Track:
 
     def __init__(self, request: Request, stopwatch: Stopwatch) -> None:
         self._request, self._stopwatch, self._expected = request, stopwatch, Expected(request)
+        self._expected.require_checkable()
         first = request.tensors | {view.slot: self._empty(view) for view in request.fresh}
         self._slots = list(first)
         self._results = [first[view.slot] for view in request.results]

@@ -152,10 +152,7 @@ class Workload:
 def load(path: Path | str | None = None, pattern: str = "") -> list[Workload]:
     """The cases whose names match `pattern`, each a valid call. `path` defaults to the shipped file."""
     path = SHIPPED if path is None else Path(path)
-    try:
-        wanted = re.compile(pattern)
-    except re.error as error:
-        raise WorkloadError(f"the filter {pattern!r} is not a regular expression: {error}") from None
+    wanted = name_filter(pattern)
     try:
         cases = read_json(path)
         if not isinstance(cases, list):
@@ -172,6 +169,13 @@ def load(path: Path | str | None = None, pattern: str = "") -> list[Workload]:
     if not workloads:
         raise WorkloadError(f"{path}: " + (f"no case's name matches {pattern!r}" if cases else "the file has no cases"))
     return workloads
+
+
+def name_filter(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise WorkloadError(f"the filter {shown(pattern)} is not a regular expression: {error}") from None
 
 
 def save(path: Path | str, workloads: Iterable[Workload]) -> None:
@@ -209,7 +213,12 @@ def _argument(name: str, value: Any, usual: torch.dtype) -> Any:
         return _tensor(f"args.{name}", value, torch.int64 if name == "indices" else usual)
     if name in _DTYPE_ARGUMENTS and value is not None:
         return _dtype(f"args.{name}", value)
-    _require(_is_option(value), f"args.{name}", "a number, a word, a short list of them or a list of pairs", value)
+    _require(
+        _is_option(value),
+        f"args.{name}",
+        "a number other than NaN, a word, a short list of them or a list of pairs",
+        value,
+    )
     return _plain(value)
 
 
@@ -218,7 +227,7 @@ def _is_option(value: Any, depth: int = 2) -> bool:
         return depth > 0 and len(value) <= MAX_RANK and all(_is_option(item, depth - 1) for item in value)
     if isinstance(value, int):
         return abs(value) < 1 << 63
-    return value is None or isinstance(value, float) or is_text(value)
+    return not math.isnan(value) if isinstance(value, float) else value is None or is_text(value)
 
 
 def _tensor(field: str, spec: Any, usual: torch.dtype | None) -> TensorSpec:
