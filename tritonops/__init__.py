@@ -2,6 +2,7 @@
 
 from . import distributed, nn
 from ._fusion import Backend, backend, rewrite
+from ._integration import onnx as _onnx
 from ._integration.plans import plan
 from ._ops.layers.elementwise import activate, add, mul, softmax
 from ._ops.layers.products import conv2d, linear, matmul
@@ -40,6 +41,8 @@ from ._ops.pool.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 from ._patch.walk import patch, unpatch
 from ._runtime.invariance import batch_invariant
 from ._tuning.blocks import record, tuning
+
+_onnx.register()
 
 __version__ = "0.1.0"
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+from torch._subclasses import functional_tensor
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from triton.runtime import driver
@@ -18,15 +19,30 @@ T = TypeVar("T")
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 any_requires_grad = torch._C._any_requires_grad
 dispatch_modes = torch._C._len_torch_dispatch_stack
+in_functorch_transform = torch._C._are_functorch_transforms_active
 is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 
 is_fx_tracing = _symbolic_trace.is_fx_symbolic_tracing  # torch.compiler.is_compiling() does not cover it
 
+# `register_torch_dispatch` is public, but takes the class of the mode that the rule is for.
+FunctionalTensorMode = functional_tensor.FunctionalTensorMode
+
 
 def has_dual_level() -> bool:
     """Whether forward-mode AD is on. The public way is to unpack every tensor."""
     return forward_ad._current_level >= 0
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those for all modules. Hooks can be registered in public, but not listed."""
+    everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
+
+
+def current_trace() -> Any:
+    """An object that lives as long as Dynamo or export works on one graph, or None. Nothing public tells them apart."""
+    return torch._guards.TracingContext.try_get()
 
 
 def autocast_covers(op: str) -> bool:
@@ -46,7 +62,7 @@ def is_next_the_device(raw_keys: int) -> bool:
     return below.highestPriorityTypeId() in (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
-def runs_at_trace_time(function: Callable[[], T]) -> Callable[[], T]:
+def runs_at_trace_time(function: Callable[..., T]) -> Callable[..., T]:
     """`torch.compiler.assume_constant_result`, which imports all of Dynamo to set this one attribute."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

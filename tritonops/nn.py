@@ -19,7 +19,8 @@ from ._integration.operator import OPERATORS
 from ._integration.schema import Ints
 from ._kernels.common.epilogue import accumulator
 from ._ops.checks import dimensions
-from ._ops.forwards import FORWARDS, RECORDING, kernel, needs_derivatives, warn_once
+from ._ops.forwards import FORWARDS, OnKernels, kernel
+from ._patch.fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
 from ._reference import norms as reference
 from ._reference.fused import activate
 
@@ -58,7 +59,7 @@ __all__ = [
 ]
 
 
-class _OnKernels(nn.Module):
+class _OnKernels(OnKernels):
     _op: str
     _forward: Callable[..., Any]
 
@@ -76,8 +77,9 @@ class _OnKernels(nn.Module):
             cls.__init__ = _constructor(cls, base)  # type: ignore[method-assign]
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if needs_derivatives(self, input):
-            warn_once(self._warned, self, RECORDING)
+        if (onnx := is_exporting_onnx()) or needs_derivatives(self, input):
+            if not onnx:
+                warn_once(self._warned, self, RECORDING)
             result = self._with_torch(input, *args, **kwargs)
             if isinstance(result, tuple):  # values and indices
                 return activate(result[0], self.activation), result[1]

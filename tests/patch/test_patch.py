@@ -2,14 +2,14 @@
 
 import copy
 import importlib
-import io
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from model_support import STOCK, agree, calls, exact_convolutions, randomized
-from support import DEVICE, channels_last
+from patch_support import ChannelNorm, Llama, LlamaNorm, patched, randn, saved_and_loaded
+from support import channels_last
 from torch import nn
 
 import tritonops
@@ -23,43 +23,10 @@ def _inference():
         yield
 
 
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def patched(module, **options):
-    twin = copy.deepcopy(module)
-    report = tritonops.patch(twin, **options)
-    assert report.swapped and not report.left, report
-    return twin
-
-
 def layouts(x):
     """The same shape: contiguous, channels-last, and slices of both."""
     wide = torch.cat([x, x], 1)
     return [x, channels_last(x), wide[:, : x.shape[1]], channels_last(wide)[:, : x.shape[1]]]
-
-
-class Llama(nn.Module):
-    """Written as language models write it, so that these tests need no other package."""
-
-    def __init__(self, width):
-        super().__init__()
-        self.weight, self.variance_epsilon = nn.Parameter(torch.ones(width)), 1e-2
-
-    def forward(self, x):
-        wide = x.float()
-        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)).to(
-            x.dtype
-        )
-
-
-class LlamaNorm(Llama): ...
-
-
-class ChannelNorm(nn.LayerNorm):
-    def forward(self, x):
-        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
 @pytest.mark.parametrize("name", STOCK)
@@ -92,6 +59,7 @@ def test_view_after_a_norm_of_channels_last_input():
 
 
 FIRST, LAST = (2, 8, 3, 8), (2, 3, 5, 8)  # width equals channels, so a norm over the wrong dim would not raise
+WAN = "diffusers.models.autoencoders.autoencoder_kl_wan"
 VARIANTS = {
     "timm.layers:BatchNormAct2d": ((8,), {}, FIRST, "batch_norm + relu"),
     "timm.layers:BatchNormAct2d:": ((8,), {"act_layer": nn.Mish}, FIRST, "batch_norm"),
@@ -111,6 +79,8 @@ VARIANTS = {
     "diffusers.models.normalization:RMSNorm": ((8, 1e-6), {"bias": True}, LAST, "rms_norm"),
     "diffusers.models.normalization:FP32LayerNorm": ((8,), {}, LAST, "layer_norm"),
     "diffusers.models.normalization:GlobalResponseNorm": ((8,), {}, LAST, "global_response_norm"),
+    f"{WAN}:WanRMS_norm": ((8,), {"images": False}, (2, 8, 3, 2, 8), "rms_norm over dim 1"),
+    f"{WAN}:WanRMS_norm:": ((8,), {"channel_first": False, "bias": True}, LAST, "rms_norm"),
 }
 
 
@@ -193,6 +163,8 @@ IMPOSTORS = {
     "another eps": (lambda m, x: F.rms_norm(x, (8,), m.weight, 2 * m.variance_epsilon), "no known formula"),
     "weight unused": (lambda m, x: F.rms_norm(x, (8,), None, m.variance_epsilon), "no known formula"),
     "slightly scaled": (lambda m, x: Llama.forward(m, x) * 1.001, "no known formula"),
+    "normalizes with a high floor": (lambda m, x: F.normalize(x, dim=-1, eps=1e-4) * 8**0.5 * m.weight, "normalize"),
+    "normalizes to another length": (lambda m, x: F.normalize(x, dim=-1) * 3 * m.weight, "no known formula"),
     "clamps far out": (lambda m, x: Llama.forward(m, x.clamp(-1e4, 1e4)), "calls clamp"),
     "branches on data": (lambda m, x: x if x.sum() > 1e9 else Llama.forward(m, x), "calls"),
     "in place": (lambda m, x: x.mul_(0).add_(x), "changes its input"),
@@ -296,11 +268,6 @@ def test_idempotent_and_reversible_with_keys_and_hooks_kept():
     assert seen == OPS and [type(m) for m in model] == classes
 
 
-def saved_and_loaded(model):
-    torch.save(model, buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_a_copy_reads_its_own_parameters(duplicate):
     model, x = small_model()
@@ -340,6 +307,18 @@ def test_vmap_and_tracing_use_torch():
     with pytest.warns(UserWarning, match="torch.func"):
         agree(torch.vmap(patched(norm))(x), norm(x))
     agree(torch.fx.symbolic_trace(nn.Sequential(patched(norm)))(x), norm(x))
+
+
+def test_skip_leaves_the_ops_that_it_names():
+    model, x = small_model()
+    want = model(x)
+    report = tritonops.patch(model, skip=("batch_norm", "rms_norm"))
+    assert [(e.name, e.outcome) for e in report.left] == [("1", "skip names batch_norm"), ("5", "skip names rms_norm")]
+    with pytest.raises(ValueError, match=r"skip must name ops .* got 'BatchNorm2d'"):
+        tritonops.patch(model, skip=["BatchNorm2d"])
+    with calls() as seen:
+        agree(model(x), want)
+    assert seen == ["layer_norm", "max_pool2d"]
 
 
 def test_layers_only_when_asked():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,13 @@ from torch import Tensor
 from .._core.geometry import channels_last_order, dense_strides
 from .._integration.schema import FLOATS, INTEGER, Ints
 from .._runtime.planning import Result
+
+
+def surely(condition: Any) -> bool:
+    """A condition on sizes. It counts as false where a size depends on data, as in `x[mask]`, and leaves it open."""
+    if isinstance(condition, torch.SymBool) or torch.compiler.is_dynamo_compiling():  # which passes one off as a bool
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)  # loaded by whatever made the size
+    return bool(condition)
 
 
 def require_floats(**tensors: Tensor | None) -> None:

@@ -3,38 +3,29 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 from .._integration.operator import OPERATORS
 
-RECORDING = "autograd is recording; run it under torch.no_grad() or torch.inference_mode() to use the kernels"
+
+class OnKernels(nn.Module):
+    """The base of `tritonops.nn`'s modules, which `patch` passes over."""
 
 
 def kernel(name: str) -> Callable[..., Any]:
     return OPERATORS[name].function
 
 
-def needs_derivatives(module: nn.Module, input: Tensor) -> bool:
-    if forward_ad._current_level >= 0:
-        return True
-    if not torch.is_grad_enabled():
-        return False
-    # FSDP and weight norm keep the weight that is really used outside `parameters()`.
-    tensors = (input, getattr(module, "weight", None), getattr(module, "bias", None), *module.parameters())
-    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
-
-
-def warn_once(warned: set[str], module: nn.Module, reason: str) -> None:
-    if not is_compiling() and reason not in warned:  # a warning would break the graph
-        warned.add(reason)
-        warnings.warn(f"tritonops: {type(module).__name__} uses PyTorch because {reason}", stacklevel=2)
+def own_copy(forward: Any, cls: type) -> Any:
+    """Dynamo counts recompiles by code object and notes sizes by its name, so classes must not share a `forward`."""
+    code = forward.__code__.replace(co_name=f"{cls.__name__}_forward")
+    copy = FunctionType(code, forward.__globals__, "forward", forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__, copy.__annotations__ = forward.__kwdefaults__, forward.__annotations__
+    return copy
 
 
 def layer_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
@@ -52,14 +43,16 @@ def group_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
 def batch_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
     m._check_input_dim(input)
     mean, var, momentum = m.running_mean, m.running_var, m.momentum or 0.0
+    batches = m.num_batches_tracked if m.training and m.track_running_stats else None
     if m.training and not m.track_running_stats:
         mean = var = None
-    elif m.training and m.num_batches_tracked is not None:
-        m.num_batches_tracked.add_(1)
-        if m.momentum is None:  # a plain average over all batches so far
-            momentum = 1 / float(m.num_batches_tracked)
+    elif batches is not None and m.momentum is None:  # a plain average over all batches so far
+        momentum = 1 / (float(batches) + 1)
     training = m.training or (mean is None and var is None)
-    return kernel("batch_norm")(input, mean, var, m.weight, m.bias, training, momentum, m.eps, **fused)
+    result = kernel("batch_norm")(input, mean, var, m.weight, m.bias, training, momentum, m.eps, **fused)
+    if batches is not None:  # only now: if the op refuses, PyTorch takes the call and counts it
+        batches.add_(1)
+    return result
 
 
 def instance_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.geometry import channels_last_order
+from .._ops.checks import surely
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -21,6 +23,19 @@ def _lies_in(x: Tensor, order: Sequence[int]) -> bool:
 
 def _lies_channels_last(x: Tensor) -> bool:
     return not x.is_contiguous() and not _lies_in(x, range(x.dim())) and _lies_in(x, channels_last_order(x.dim()))
+
+
+def is_unforeseeable(x: Tensor, batch_dims: int) -> bool:
+    """Whether a size depends on data, as in `x[mask]`, and is more than the length of a contiguous batch."""
+    is_open = [not (surely(n == 0) or surely(n == 1) or surely(n > 1)) for n in x.shape]
+    if not any(is_open):
+        return False
+    dense: Any = 1
+    for d in reversed(range(x.dim())):
+        if (is_open[d] and d >= batch_dims) or not (surely(x.shape[d] == 1) or surely(x.stride(d) == dense)):
+            return True
+        dense *= torch.sym_max(x.shape[d], 1) if is_open[d] else x.shape[d]
+    return False
 
 
 def is_permuted(x: Tensor) -> bool:

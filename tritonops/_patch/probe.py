@@ -2,7 +2,7 @@
 
 The forward runs on a stand-in for the module, with random parameters. It may call only arithmetic that has no
 threshold, branch or side effect. Such a function is one algebraic expression, so agreeing with a formula on random
-input means being that formula.
+input means being that formula. The stand-in notes each attribute that the forward reads: those are the premises.
 """
 
 from __future__ import annotations
@@ -11,16 +11,20 @@ import contextlib
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._integration.operator import OPERATORS
-from . import layouts
-from .recipes import LAYOUTS, Formula, Variant
+from . import code, layouts, tails
+from .premises import ABSENT, PLAIN, Premises, Unverified, attribute
+from .recipes import LAYOUTS, STATISTICS, Formula, Variant
 
 _ARITHMETIC = frozenset({
     "add", "addcmul", "div", "mul", "pow", "reciprocal", "rsqrt", "sqrt", "square", "sub", "rsub", "truediv", "rdiv",
@@ -30,28 +34,24 @@ _ARITHMETIC = frozenset({
     "unsqueeze", "view", "float", "to", "type", "type_as", "get", "dim", "size", "is_contiguous", "assert",
 })  # fmt: skip
 _WEIGHTS, _BIASES = ("weight", "gamma", "scale"), ("bias", "beta")
-_STATISTICS = ("running_mean", "running_var")
 _EPSILONS = ("eps", "variance_epsilon", "epsilon")
 _USUAL_EPSILONS = (1e-5, 1e-6)
 _RANKS = (2, 3, 4, 5)
 _CHANNELS = range(2, 65537)  # the probe's inputs are some hundred times as large
-_PLAIN = (bool, int, float, str, torch.dtype, type(None))
+_FLOOR = 1e-12  # that F.normalize puts under the norm by default
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _TOLERANCE = 2e-5  # of the largest value: float32 rounding, with room for a long sum
 
 
-class Unverified(Exception):
-    """Says why a module is left alone."""
-
-
 def fingerprint(module: nn.Module) -> str:
-    """All that `identify` sees of a module, apart from its class."""
+    """All that `identify` can see of a module, apart from its class."""
     shapes = {name: tensor.shape for name, tensor in _tensors(module).items()}
-    return repr((_settings(module), shapes, list(module._modules)))
+    return repr((_settings(module), sorted(vars(module)), shapes, list(module._modules)))
 
 
-def identify(module: nn.Module, keep_channels_last: bool) -> Variant:
-    _, *rest = inspect.signature(type(module).forward).parameters.values()
+def identify(module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) -> Variant:
+    premises = code.premises_of(cls)
+    _, *rest = inspect.signature(cls.forward).parameters.values()
     if not rest or any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in rest[1:]):
         raise Unverified("its forward takes more than one input")
     if module._modules and set(module._modules) != {"drop", "act"}:
@@ -59,8 +59,8 @@ def identify(module: nn.Module, keep_channels_last: bool) -> Variant:
     if getattr(module, "_fast_norm", False):
         raise Unverified("timm's fast norm gives it other dtypes under autocast")
     with _isolated():
-        probe = _Probe(module)
-        found = {formula: ranks for formula in probe.formulas() if (ranks := probe.ranks(formula))}
+        probe = _Probe(module, cls, dict(premises.methods))
+        found = probe.matches()
         if not found:
             raise Unverified(probe.refusal or "its forward matches no known formula")
         formula = max(found, key=lambda formula: len(found[formula]))
@@ -71,10 +71,25 @@ def identify(module: nn.Module, keep_channels_last: bool) -> Variant:
         layout = probe.layout(formula, ranks[-2:])
         if not probe.keeps_dtypes(formula, ranks[-1]):
             raise Unverified("it changes its input's dtype")
+        read_in_eval = set(probe.read)
         in_training = probe.agrees(formula, ranks[-1], training=True)
+    read = (probe.read if in_training else read_in_eval) | ({"num_groups"} if formula.op == "group_norm" else set())
+    premises = _with_attributes(premises, module, read - {formula.eps})
+    tails.read_classes()
     if (formula.op, formula.axis) == ("layer_norm", 1) and layout != "channels_last":
         formula = Formula("channel_layer_norm", 1, formula.weight, formula.bias, formula.eps)
-    return Variant(formula, layout, ranks, bool(module._modules), in_training, keep_channels_last)
+    channels, tensors = probe.channels if probe.is_sized else None, tuple(probe.tensors)
+    tail = bool(module._modules)
+    return Variant(formula, layout, ranks, tail, in_training, keep_channels_last, premises, channels, tensors)
+
+
+def _with_attributes(premises: Premises, module: nn.Module, read: set[Any]) -> Premises:
+    """`training`, `drop` and `act` are free to change: the recipe follows them."""
+    names = sorted(read - {"training", *module._modules, *dict(premises.methods)})
+    values = {name: attribute(module, name) for name in names}
+    settings = tuple((name, copy.copy(value)) for name, value in values.items() if not isinstance(value, Tensor))
+    shapes = tuple((name, tuple(value.shape)) for name, value in values.items() if isinstance(value, Tensor))
+    return replace(premises, settings=settings, shapes=shapes)
 
 
 @contextlib.contextmanager
@@ -89,20 +104,30 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
 
 
+def _is_plain(value: Any) -> bool:
+    items = value if isinstance(value, (tuple, list)) else [value]
+    return all(isinstance(item, (*PLAIN, torch.dtype)) for item in items)
+
+
 def _settings(module: nn.Module) -> dict[str, Any]:
-    settings = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-    for name, value in settings.items():
-        if not all(isinstance(item, _PLAIN) for item in (value if isinstance(value, (tuple, list)) else [value])):
-            raise Unverified(f"its attribute {name} is a {type(value).__name__}, whose effect cannot be checked")
-    return settings
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING and _is_plain(value)}
 
 
 def _reference(op: str) -> Callable[..., Tensor]:
     return lambda *args, **kwargs: OPERATORS[op].definition.request(args, kwargs).run_reference()
 
 
+def _smooth_normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = _FLOOR, out: Any = None) -> Tensor:
+    """The floor is a threshold. As an eps under the root it gives the same float32 result for norms over 3e-9."""
+    if p != 2 or eps != _FLOOR or out is not None:
+        raise Unverified("its forward calls normalize with a p or an eps of its own")
+    return input / (input.square().sum(dim, keepdim=True) + eps**2).sqrt().expand_as(input)
+
+
 class _OnlyArithmetic(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.normalize:
+            return _smooth_normalize(*args, **(kwargs or {}))
         if func.__name__.strip("_") not in _ARITHMETIC:
             raise Unverified(f"its forward calls {func.__name__}")
         return func(*args, **(kwargs or {}))
@@ -121,52 +146,65 @@ class _Act(nn.Module):
 
 
 class _Probe:
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.settings, self.tensors = module, _settings(module), _tensors(module)
+    def __init__(self, module: nn.Module, cls: type[nn.Module], methods: Collection[str]) -> None:
+        self.module, self.cls, self.settings, self.tensors = module, cls, _settings(module), _tensors(module)
+        self.read: set[str] = set()
+        look_up = self._looking_up(methods)
+        self.stand_in: Any = type(cls.__name__, (cls,), {"__getattribute__": look_up, "__getattr__": look_up})
         self.refusal: str | None = None
         self.weight = next((name for name in _WEIGHTS if name in self.tensors), None)
         self.bias = next((name for name in _BIASES if name in self.tensors), None)
         self.tensors.pop("num_batches_tracked", None)
-        if unknown := set(self.tensors) - {self.weight, self.bias, *_STATISTICS}:
+        if unknown := set(self.tensors) - {self.weight, self.bias, *STATISTICS}:
             raise Unverified(f"no known formula has a tensor named {min(unknown)}")
         sizes = {tensor.numel() for tensor in self.tensors.values()}
-        stated = self.settings.get("normalized_shape", self.settings.get("num_channels", 24))
-        sizes = sizes or set(stated if isinstance(stated, (tuple, list)) else [stated])
+        stated = self.settings.get("normalized_shape", self.settings.get("num_channels"))
+        self.is_sized = bool(sizes or stated)
+        sizes = sizes or set(stated if isinstance(stated, (tuple, list)) else [stated or 24])
         if len(sizes) != 1 or min(sizes) not in _CHANNELS:
             raise Unverified("its parameters are not one value for each of 2 to 65536 channels")
         self.channels = sizes.pop()
         self.random = torch.Generator().manual_seed(0)
 
-    def formulas(self) -> Iterator[Formula]:
+    def matches(self) -> dict[Formula, tuple[int, ...]]:
+        """Each formula that the forward agrees with, and for which ranks. An eps is best read from the module."""
+        named = {name: value for name in _EPSILONS if isinstance(value := self.settings.get(name), float)}
+        for epsilons in (named, named.values() or (*_USUAL_EPSILONS, _FLOOR**2 / self.channels)):
+            formulas = [formula for eps in epsilons for formula in self._formulas(eps)]
+            if found := {formula: ranks for formula in formulas if (ranks := self._ranks(formula))}:
+                return found
+        return {}
+
+    def _formulas(self, eps: str | float) -> list[Formula]:
         kinds = [("layer_norm", 0.0), ("rms_norm", 0.0), ("global_response_norm", 0.0)]
         kinds += [("rms_norm", 1.0)] * (self.weight is not None)
         choices = [(op, axis, offset) for op, offset in kinds for axis in (-1, 1)]
         if "num_groups" in self.settings:
             choices = [("group_norm", 1, 0.0)]
-        if any(name in self.tensors for name in _STATISTICS):
+        if any(name in self.tensors for name in STATISTICS):
             choices = [("batch_norm", 1, 0.0)]
-        named = [name for name in _EPSILONS if isinstance(self.settings.get(name), float)]
-        for eps in named or _USUAL_EPSILONS:
-            for op, axis, offset in choices:
-                yield Formula(op, axis, self.weight, self.bias, eps, offset)
+        return [Formula(op, axis, self.weight, self.bias, eps, offset) for op, axis, offset in choices]
 
-    def ranks(self, formula: Formula) -> tuple[int, ...]:
+    def _ranks(self, formula: Formula) -> tuple[int, ...]:
         return tuple(rank for rank in _RANKS if self.agrees(formula, rank))
 
     def agrees(self, formula: Formula, rank: int, training: bool = False) -> bool:
-        eps = self.settings[formula.eps] if isinstance(formula.eps, str) else formula.eps
+        # An attribute is given another value, to show that the forward follows it.
+        eps = 2 * self.settings[formula.eps] + 1e-7 if isinstance(formula.eps, str) else formula.eps
         # Where eps counts as much as the statistic it is added to, a wrong or misplaced one shows.
         faint = eps if formula.op == "global_response_norm" else eps**0.5
         for scale in (1.0, faint or 1.0):
-            stand_in, x = self._stand_in(scale, training=training), self._input(formula, rank, scale)
-            theirs = self._run(stand_in, x)
+            state, x = self._state(scale, training=training), self._input(formula, rank, scale)
+            if isinstance(formula.eps, str):
+                state[formula.eps] = eps
+            theirs = self._run(state, x)
             if theirs is None or theirs.shape != x.shape or theirs.dtype != x.dtype:
                 return False
             try:
-                ours = formula.run(stand_in, x, _reference)
+                ours = formula.run(SimpleNamespace(**state, _parameters={}, _buffers={}), x, _reference)
             except (RuntimeError, ValueError, TypeError, AttributeError):
                 return False
-            ours = stand_in.act(stand_in.drop(ours)) if stand_in._modules else ours
+            ours = state["act"](state["drop"](ours)) if self.module._modules else ours
             if not (theirs - ours).abs().max() <= _TOLERANCE * ours.abs().max():
                 return False
         return True
@@ -177,11 +215,9 @@ class _Probe:
         if formula.op == "group_norm":
             rules = {"memory_format": layouts.memory_format}
         for rank in ranks:
-            stand_in, x = self._stand_in(), self._input(formula, rank)
+            state, x = self._state(), self._input(formula, rank)
             inputs = [x, layouts.channels_last(x, x), x.transpose(0, 1).contiguous().transpose(0, 1)]
-            results = [
-                self._run(stand_in, x) for x in inputs if formula.op != "batch_norm" or not layouts.is_permuted(x)
-            ]
+            results = [self._run(state, x) for x in inputs if formula.op != "batch_norm" or not layouts.is_permuted(x)]
             for x, y in zip(inputs, results, strict=False):
                 if y is None or results[0] is None or not torch.allclose(y, results[0], rtol=1e-3, atol=1e-3):
                     raise Unverified(self.refusal or "its result depends on the input's strides")
@@ -193,7 +229,7 @@ class _Probe:
     def keeps_dtypes(self, formula: Formula, rank: int) -> bool:
         """On empty batches, by which a patched module later asks for the dtype of a mixed-precision call."""
         for dtype in (torch.float16, torch.bfloat16):
-            y = self._run(self._stand_in().to(dtype), self._input(formula, rank)[:0].to(dtype))
+            y = self._run(self._state(dtype=dtype), self._input(formula, rank)[:0].to(dtype))
             if y is None or y.dtype != dtype:
                 return False
         return True
@@ -207,30 +243,47 @@ class _Probe:
     def _randn(self, shape: Any) -> Tensor:
         return torch.randn(shape, generator=self.random, dtype=torch.float32)
 
-    def _stand_in(self, scale: float = 1.0, training: bool = False) -> Any:
-        stand_in = object.__new__(type(self.module))
-        nn.Module.__init__(stand_in)
-        vars(stand_in).update(copy.deepcopy(self.settings), training=training)
-        stand_in._buffers = dict.fromkeys(self.module._parameters | self.module._buffers)
+    def _state(self, scale: float = 1.0, training: bool = False, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+        """A stand-in's attributes."""
+        state = dict.fromkeys(self.module._parameters | self.module._buffers) | copy.deepcopy(self.settings)
         for name, tensor in self.tensors.items():
             values = self._randn(tensor.shape)
             if name == "running_var":
                 values = (values.square() + 0.5) * scale**2
-            stand_in._buffers[name] = values * scale if name in (self.bias, "running_mean") else values
-        if self.module._modules:
-            stand_in._modules = {"drop": _Drop(), "act": _Act()}
-        return stand_in
+            state[name] = (values * scale if name in (self.bias, "running_mean") else values).to(dtype)
+        return state | {"training": training} | ({"drop": _Drop(), "act": _Act()} if self.module._modules else {})
 
-    def _run(self, stand_in: nn.Module, x: Tensor) -> Tensor | None:
+    def _looking_up(self, methods: Collection[str]) -> Callable[[Any, str], Any]:
+        """A stand-in's `__getattribute__`, which lets through only what a premise can follow."""
+
+        def look_up(stand_in: Any, name: str) -> Any:
+            state = object.__getattribute__(stand_in, "__dict__")
+            if name == "__class__":
+                return self.cls
+            self.read.add(name)
+            if name in state or name in methods:
+                return object.__getattribute__(stand_in, name)
+            value = getattr(self.module, name, ABSENT)
+            if not _is_plain(value):
+                raise Unverified(f"its attribute {name} is a {type(value).__name__}, whose effect cannot be checked")
+            if value is ABSENT:
+                raise AttributeError(name)
+            return copy.copy(value)
+
+        return look_up
+
+    def _run(self, state: dict[str, Any], x: Tensor) -> Tensor | None:
         """None if the forward refuses this input, or does more than return a tensor."""
-        tensors, before = {**_tensors(stand_in), "": x}, set(stand_in._buffers)
-        originals = {name: tensor.clone() for name, tensor in tensors.items()}
+        stand_in = object.__new__(self.stand_in)
+        now = object.__getattribute__(stand_in, "__dict__")
+        now.update(state)
+        settings = {name: copy.copy(value) for name, value in state.items() if _is_plain(value)}
+        tensors = [(tensor, tensor.clone()) for tensor in (x, *state.values()) if isinstance(tensor, Tensor)]
         try:
             with _OnlyArithmetic():
-                y = type(stand_in).forward(stand_in, x)
-            now = {**_tensors(stand_in), "": x}
-            same = _settings(stand_in) == self.settings and set(stand_in._buffers) == before
-            if not same or not all(torch.equal(now[name], original) for name, original in originals.items()):
+                y = self.cls.forward(stand_in, x)
+            same = now.keys() == state.keys() and all(now[name] == value for name, value in settings.items())
+            if not same or not all(torch.equal(*pair) for pair in tensors):
                 raise Unverified("its forward changes its input or its own state")
         except Unverified as refusal:
             self.refusal = str(refusal)

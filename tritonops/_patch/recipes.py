@@ -1,7 +1,7 @@
-"""How a patched module computes its result.
+"""How a patched module computes its result, and when it cannot.
 
 A recipe is plain data. It names the module's parameters and reads them at call time, so it survives `deepcopy`,
-pickling, `.to()` and `load_state_dict(assign=True)`.
+`.to()` and `load_state_dict(assign=True)`. Pickles name the classes here, so a new field needs a default.
 """
 
 from __future__ import annotations
@@ -12,20 +12,47 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core.activation import Activation
+from .._ops.checks import FLOATS
 from .._ops.forwards import FORWARDS, kernel
-from . import layouts
+from . import layouts, tails
+from .premises import Premises, attribute
 
+STATISTICS = ("running_mean", "running_var")
 _FORWARDS = dict(FORWARDS.values())
 _MAY_STAY_CHANNELS_LAST = ("group_norm", "instance_norm")
 # Where a batch norm's result lies then depends on whether torch picks cuDNN.
 _PERMUTED = "the strides of torch's own result cannot be foreseen for a permuted input"
+_DEPENDS_ON_DATA = "a size that depends on data leaves the layout of its result open"
+_TENSORS_OF = {
+    "rms_norm": ("weight",),
+    **dict.fromkeys(("layer_norm", "group_norm", "linear", "conv2d"), ("weight", "bias")),
+    **dict.fromkeys(("batch_norm", "instance_norm"), ("weight", "bias", *STATISTICS)),
+}
 
 LAYOUTS = {
     layout.__name__: layout
     for layout in (layouts.contiguous, layouts.channels_last, layouts.elementwise, layouts.memory_format)
 }
+
+
+def _changed(premises: Premises | None, module: nn.Module) -> str | None:
+    if premises is None:
+        return "it could not be verified again when it was loaded"
+    name = premises.broken(module)
+    return None if name is None else f"{name} has changed since it was patched; patch the model again"
+
+
+def _unfit(operands: list[Any]) -> str | None:
+    """The op would refuse most of these itself, but under Dynamo that could not be caught."""
+    for tensor in operands:
+        # Export stands fake tensors in for the parameters, where Dynamo answers for the real ones.
+        plain = type(tensor) in (nn.Parameter, Tensor) or (is_compiling() and not is_dynamo_compiling())
+        if not plain or tensor.dtype not in FLOATS or tensor.layout != torch.strided:
+            return "its parameters are not plain, dense tensors of float16, bfloat16, float32 or float64"
+    return None
 
 
 @dataclass(frozen=True)
@@ -34,12 +61,29 @@ class Stock:
 
     op: str
     keep_channels_last: bool
+    premises: Premises | None = None
 
     def describe(self, module: nn.Module) -> str:
         return self.op
 
+    def operands(self, module: nn.Module) -> list[Any]:
+        return [tensor for name in _TENSORS_OF.get(self.op, ()) if (tensor := attribute(module, name)) is not None]
+
     def obstacle(self, module: nn.Module, x: Tensor, more_arguments: bool) -> str | None:
+        if reason := _changed(self.premises, module) or _unfit(self.operands(module)):
+            return reason
+        if is_compiling() and layouts.is_unforeseeable(x, self._batch_dims(module, x)):
+            return _DEPENDS_ON_DATA
+        if self.op == "conv2d" and module.padding_mode != "zeros":
+            return f"its padding_mode is {module.padding_mode}"
         return _PERMUTED if self.op == "batch_norm" and layouts.is_permuted(x) else None
+
+    def _batch_dims(self, module: Any, x: Tensor) -> int:
+        if self.op in ("layer_norm", "rms_norm"):
+            return x.dim() - len(module.normalized_shape)
+        if self.op == "linear":
+            return x.dim() - 1
+        return int("pool" not in self.op or x.dim() == int(self.op[-2]) + 2)
 
     def run(self, module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = _FORWARDS[self.op](module, x, *args, **kwargs)
@@ -74,14 +118,14 @@ class Formula:
         elif self.op == "group_norm":
             y = find(self.op)(x, m.num_groups, weight, bias, eps, **fused)
         elif self.op == "batch_norm":
-            y = find(self.op)(x, m.running_mean, m.running_var, weight, bias, eps=eps, **fused)
+            y = find(self.op)(x, _vector(m, "running_mean"), _vector(m, "running_var"), weight, bias, eps=eps, **fused)
         else:
             y = find(self.op)(x, weight, bias, eps, **fused)
         return y if axis == self.axis else y.movedim(axis, self.axis)
 
 
 def _vector(module: nn.Module, name: str | None) -> Tensor | None:
-    tensor = None if name is None else getattr(module, name)
+    tensor = None if name is None else attribute(module, name)
     return tensor if tensor is None or tensor.dim() == 1 else tensor.flatten()
 
 
@@ -95,6 +139,13 @@ class Variant:
     tail: bool  # timm's `self.act(self.drop(y))` follows
     in_training: bool  # the formula holds in training mode too
     keep_channels_last: bool
+    premises: Premises | None = None
+    channels: int | None = None  # None if the module does not say, and so takes any number
+    tensors: tuple[str, ...] = ()  # that the formula reads
+
+    @property
+    def op(self) -> str:
+        return self.formula.op
 
     def describe(self, module: Any) -> str:
         formula = self.formula
@@ -103,23 +154,34 @@ class Variant:
             words.append("over dim 1")
         if formula.weight_offset:
             words.append("with 1 + weight")
-        if self.tail and (activation := _fusable_tail(module)):
+        if self.tail and (activation := tails.fusable(module)):
             words.append(f"+ {activation if isinstance(activation, str) else activation[0]}")
         return " ".join(words)
 
+    def operands(self, module: nn.Module) -> list[Any]:
+        return [attribute(module, name) for name in self.tensors]
+
     def obstacle(self, module: Any, x: Tensor, more_arguments: bool) -> str | None:
+        formula = self.formula
+        if reason := _changed(self.premises, module) or _unfit(self.operands(module)):
+            return reason
+        if isinstance(formula.eps, str) and not isinstance(getattr(module, formula.eps, None), (float, int)):
+            return f"its {formula.eps} is not a number"
         if more_arguments:
             return "it was given more arguments than its input"
         if module.training and not self.in_training:
             return "it is in training mode"
-        if x.dim() not in self.ranks:
-            return "it was not verified for inputs of that rank"
-        if self.tail and (_has_hooks(module.drop) or _has_hooks(module.act)):
+        rows = formula.axis == -1 and formula.op != "global_response_norm"
+        if is_compiling() and layouts.is_unforeseeable(x, x.dim() - 1 if rows else 1):
+            return _DEPENDS_ON_DATA
+        if x.dim() not in self.ranks or (self.channels is not None and x.shape[formula.axis] != self.channels):
+            return "it was not verified for inputs of that rank or width"
+        if self.tail and tails.is_watched(module):
             return "its activation or dropout has hooks"
-        return _PERMUTED if self.formula.op == "batch_norm" and layouts.is_permuted(x) else None
+        return _PERMUTED if formula.op == "batch_norm" and layouts.is_permuted(x) else None
 
     def run(self, module: Any, x: Tensor, out_dtype: torch.dtype) -> Tensor:
-        activation = _fusable_tail(module) if self.tail else None
+        activation: Activation = tails.fusable(module) if self.tail else None
         fused = {} if activation is None else {"activation": activation}
         y = self.formula.run(module, x, kernel, out_dtype=out_dtype, **fused)
         if self.formula.op != "group_norm":
@@ -129,24 +191,4 @@ class Variant:
         return module.act(module.drop(y)) if self.tail and activation is None else y
 
 
-_ACTIVATIONS: dict[Any, Callable[[Any], Activation]] = {
-    nn.ReLU: lambda m: "relu",
-    nn.ReLU6: lambda m: ("clamp", m.min_val, m.max_val),
-    nn.Hardtanh: lambda m: ("clamp", m.min_val, m.max_val),
-    nn.LeakyReLU: lambda m: ("leaky_relu", m.negative_slope),
-    nn.GELU: lambda m: "gelu" if m.approximate == "none" else "gelu_tanh",
-    nn.SiLU: lambda m: "silu",
-    nn.Sigmoid: lambda m: "sigmoid",
-    nn.Tanh: lambda m: "tanh",
-    nn.Hardswish: lambda m: "hardswish",
-}
-
-
-def _fusable_tail(module: Any) -> Activation:
-    """Looked up at each call, since timm's own tools exchange `act` and `drop` after a model is built."""
-    spell = _ACTIVATIONS.get(type(module.act))
-    return spell(module.act) if spell is not None and type(module.drop) is nn.Identity else None
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+Recipe = Stock | Variant

@@ -1,11 +1,14 @@
 """Swaps a module's class for a subclass whose `forward` follows a recipe.
 
 The module stays the same object, so its parameters, hooks, keys and every reference to it stay as they were.
+Pickles of patched models name `Patch` and `_new`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,86 +17,129 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._ops.checks import FLOATS
-from .._ops.forwards import RECORDING, needs_derivatives, warn_once
-from .recipes import Stock, Variant
+from .._compat import in_functorch_transform, is_jit_tracing
+from .._ops.checks import FLOATS, surely
+from .._ops.forwards import own_copy
+from .choice import Chooser
+from .code import has_own_forward
+from .fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
+from .premises import Unverified
+from .recipes import Recipe, Stock
 
 _ATTRIBUTE = "_tritonops"
 _SIMPLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # those that the probe tries
+_REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError)
+_for_loaded_modules = Chooser()
 
 
 @dataclass
 class Patch:
-    recipe: Stock | Variant
+    recipe: Recipe
     warned: set[str]  # shared by a model's modules, so that each reason is given once
     dtypes: dict[Any, torch.dtype] = field(default_factory=dict)
 
 
 def install(module: nn.Module, patch: Patch) -> None:
+    _drop_bound_forward(module)
     vars(module)[_ATTRIBUTE] = patch
     module.__class__ = _subclass(type(module))
 
 
 def remove(module: nn.Module) -> None:
-    if _ATTRIBUTE in vars(module):
-        del vars(module)[_ATTRIBUTE]
-        # A class that was put on top since, as `parametrize` does, stays. Without a recipe, ours passes calls on.
-        module.__class__ = vars(type(module)).get("_unpatched", type(module))
+    vars(module).pop(_ATTRIBUTE, None)
+    # A class that was put on top since, as `parametrize` does, stays. Without a recipe, ours passes calls on.
+    if original := vars(type(module)).get("_unpatched"):
+        _drop_bound_forward(module)
+        module.__class__ = original
+
+
+def _drop_bound_forward(module: nn.Module) -> None:
+    """It would hide the `forward` of the module's next class."""
+    if not has_own_forward(module):
+        vars(module).pop("forward", None)
 
 
 def _make_subclass(original: Any) -> type[nn.Module]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patch = getattr(self, _ATTRIBUTE, None)
-        if patch is None:
+        if patch is None or is_exporting_onnx():
             return original.forward(self, *args, **kwargs)
-        x = args[0] if args else None
-        reason = _obstacle(self, x) or patch.recipe.obstacle(self, x, len(args) + len(kwargs) > 1)
-        if reason is not None:
-            warn_once(patch.warned, self, reason)
-            return original.forward(self, *args, **kwargs)
-        if isinstance(patch.recipe, Stock):
-            return patch.recipe.run(self, *args, **kwargs)
-        return patch.recipe.run(self, x, _result_dtype(self, args[0], original, patch))
+        recipe, x = patch.recipe, args[0] if args else None
+        reason = _obstacle(self, x) or recipe.obstacle(self, x, len(args) + len(kwargs) > 1)
+        if reason is None:
+            try:
+                if isinstance(recipe, Stock):
+                    return recipe.run(self, *args, **kwargs)
+                return recipe.run(self, x, _result_dtype(self, args[0], original, patch))
+            except _REFUSALS as error:
+                # An op's checks name the op, and come before it writes anything. A kernel's failure is not hidden.
+                if not str(error).startswith(f"{recipe.op}: "):
+                    raise
+                reason = f"{recipe.op} does not take its arguments"
+        warn_once(patch.warned, self, reason)
+        return original.forward(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not subclass:
+            return original.__reduce_ex__(self, protocol)
         return _new, (original,), self.__getstate__()
 
+    def restore(self: nn.Module, state: Any) -> None:
+        original.__setstate__(self, state)
+        patch = vars(self).get(_ATTRIBUTE)
+        if patch is not None and patch.recipe.premises is None:
+            with contextlib.suppress(Unverified):  # then its first call warns
+                patch.recipe = _for_loaded_modules.recipe(self, original, patch.recipe.keep_channels_last)
+
+    def prepare_for_script(self: nn.Module) -> nn.Module:
+        if patch := vars(self).get(_ATTRIBUTE):
+            warn_once(patch.warned, self, "TorchScript cannot compile a patched module; it has been unpatched")
+        remove(self)
+        return self
+
+    ours = functools.wraps(original.forward)(own_copy(forward, original))
+    vars(ours).update(__signature__=inspect.signature(original.forward), stands_in_for=original.forward)
+    ours.__doc__ = inspect.getdoc(original.forward)
+    ours.__name__ = "forward"  # by which a bound method is pickled
     # Libraries look layers up by their class's name, for instance to keep them in float32.
     members = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
-    members |= {"forward": forward, "__reduce_ex__": reduce, "_unpatched": original}
-    return type(original)(original.__name__, (original,), members)
+    members |= {"forward": ours, "__reduce_ex__": reduce, "__setstate__": restore, "_unpatched": original}
+    subclass = type(original)(original.__name__, (original,), members | {"__prepare_scriptable__": prepare_for_script})
+    return subclass
 
 
 _subclass: Callable[[Any], type[nn.Module]] = functools.cache(_make_subclass)
 
 
 def _new(original: type[nn.Module]) -> nn.Module:
-    """Named in pickles of patched models."""
     return object.__new__(_subclass(original))
 
 
 def _obstacle(module: nn.Module, x: Any) -> str | None:
-    """Why the kernels cannot stand in for this one call."""
+    """Why the kernels cannot stand in for this one call, whatever the recipe."""
     if not isinstance(x, Tensor):
         return "its input is not a tensor passed by position"
+    if "parametrizations" in module._modules:  # before anything reads a weight, which may have side effects
+        return "it is parametrized"
     if needs_derivatives(module, x):
         return RECORDING
-    if x.dtype not in FLOATS or x.is_nested or x.layout != torch.strided or x.numel() == 0:
+    if x.dtype not in FLOATS or x.is_nested or x.layout != torch.strided or surely(x.numel() == 0):
         return "its input is empty, or not a dense floating-point tensor"
-    if x.is_cpu and torch.is_autocast_enabled("cpu"):
-        return "the kernels follow only CUDA's autocast"
-    if not (x.is_cuda or x.is_cpu or x.is_meta):
-        return "there are no kernels for its device"
-    if not is_compiling() and (type(x) is not Tensor or torch.jit.is_tracing()):
+    if not x.is_cuda and not x.is_meta:
+        if not x.is_cpu:
+            return "there are no kernels for its device"
+        if torch.is_autocast_enabled("cpu"):
+            return "the kernels follow only CUDA's autocast"
+    if not is_compiling() and (type(x) is not Tensor or is_jit_tracing()):
         return "it is being traced, or its input is a tensor subclass"
-    return "it runs inside a torch.func transform" if torch._C._are_functorch_transforms_active() else None
+    return "it runs inside a torch.func transform" if in_functorch_transform() else None
 
 
 def _result_dtype(module: nn.Module, x: Tensor, original: type[nn.Module], patch: Patch) -> torch.dtype:
     """Variants disagree on how mixed dtypes promote, so the original forward is asked, with an empty batch."""
-    dtypes = [t.dtype for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
+    dtypes = [tensor.dtype for tensor in patch.recipe.operands(module)]
     autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
-    if not autocast and x.dtype in _SIMPLE_DTYPES and all(d in (x.dtype, torch.int64) for d in dtypes):
+    if not autocast and x.dtype in _SIMPLE_DTYPES and dtypes == [x.dtype] * len(dtypes):
         return x.dtype
 
     def ask() -> torch.dtype:

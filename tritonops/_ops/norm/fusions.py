@@ -69,7 +69,8 @@ class Fusions:
     @property
     def dtype(self) -> torch.dtype:
         """Of `input + pre_add`, and so of the result."""
-        return torch.result_type(self.input, self._tensors.get("pre_add", self.input))
+        pre_add = self._tensors.get("pre_add")  # export records `result_type`, as one more reader of the input
+        return self.input.dtype if pre_add is None else torch.result_type(self.input, pre_add)
 
     def operands(self, views: Views) -> dict[str, View]:
         """By their role in the kernels, in the input's shape."""

@@ -14,7 +14,7 @@ from ..._integration.operator import operator
 from ..._integration.schema import INTEGER, SPELLINGS, Spelling
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Call
-from ..checks import integers
+from ..checks import integers, surely
 from ..shards import by_planes
 from .pooled import Fused, pooled, spatial_sizes
 
@@ -50,7 +50,7 @@ def _adaptive(
         raise RuntimeError(f"output_size must hold one size for each of {rank} dims, got {output_size!r}")
     wanted *= rank // len(wanted)
     # As in torch, an average may have no channels, and a global one no cells either.
-    is_global = not input.numel() and all(n == 1 for n in wanted)
+    is_global = surely(input.numel() == 0) and all(n == 1 for n in wanted)
     sizes = spatial_sizes(input, rank, empty_from=0 if reducer.maximum else rank + 1 if is_global else 1)
     counts = integers("output_size", [size if n is None else n for n, size in zip(wanted, sizes, strict=True)])
     return pooled(input, counts, lambda: list(map(Windows.bins, sizes, counts)), reducer, fused, bool(return_indices))

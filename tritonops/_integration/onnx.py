@@ -1,0 +1,54 @@
+"""Makes `torch.onnx.export` write each op as the standard operators of its plain-torch reference.
+
+The exporter has no registry that a library can add to, and an entry in torch's table of decompositions would replace
+the fake kernels as well. But it functionalizes every program, so the op is exchanged there, and only for ONNX.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import FunctionalTensorMode
+from .._runtime.planning import Result
+from .operator import OPERATORS
+from .registration import CustomOp
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def register() -> None:
+    """To be called once all ops are defined."""
+    for op in OPERATORS.values():
+        rule = functools.partial(_functionalize, op.custom_op)
+        for overload in op.custom_op.overloads:
+            torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule)
+
+
+def _functionalize(op: CustomOp, mode: Any, overload: Any, types: Any, fields: Sequence[Any], kwargs: Any) -> Any:
+    if not torch.onnx.is_in_onnx_export():
+        return mode.__torch_dispatch__(overload, types, fields, kwargs)
+    with mode:
+        arguments = op.arguments(overload, fields)
+        call = op.definition.validate(arguments)
+        dtypes = [value.dtype for value in arguments.values() if isinstance(value, Tensor)]
+        dtypes += [result.dtype for result in call.results]
+        values = call.reference(torch.float64 if torch.float64 in dtypes else torch.float32)
+        made = {
+            slot: _like(result, value) for slot, result, value in zip(call.slots, call.results, values, strict=True)
+        }
+        for slot in [slot for slot in made if slot in arguments]:  # `out` or `sum_out`
+            arguments[slot].copy_(made.pop(slot))
+    results = list(made.values())
+    return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+def _like(result: Result, value: Tensor) -> Tensor:
+    """A copy with the strides that the graph's later views were traced for. In ONNX it is at most a cast."""
+    last = result.strides[-1] if result.strides else 1
+    layout = torch.contiguous_format if isinstance(last, int) and last == 1 else _CHANNELS_LAST[value.dim()]
+    return value.to(result.dtype).clone(memory_format=layout)

@@ -1,0 +1,158 @@
+"""Reads the code behind a class's `forward`: whose it is, and which names outside the module it depends on.
+
+Running it cannot show that. An adapter loader's wrapper does nothing to a module that it has not heard of yet.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import inspect
+from collections.abc import Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .premises import PLAIN, Premises, Unverified
+
+_TAKEN_AS_GIVEN = ("torch", "math", "typing", "warnings")  # but for torch.nn's classes and functions
+_IMMUTABLE = (*PLAIN, torch.dtype, enum.Enum, frozenset, tuple, BuiltinFunctionType)
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+
+
+def premises_of(cls: type[nn.Module]) -> Premises:
+    """Raises `Unverified` if the code has been tampered with, or has state that no premise could follow."""
+    reader = _Reader(cls)
+    reader.method(cls, "forward")
+    return Premises(tuple(reader.bindings.values()), tuple(reader.methods.items()))
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """On the instance. Hooks that have been removed leave the class's own there, bound, which does not count."""
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.__dict__["forward"]
+    if not isinstance(forward, MethodType) or forward.__self__ is not module:
+        return True
+    return type(module).forward not in (forward.__func__, getattr(forward.__func__, "stands_in_for", None))
+
+
+class _Globals:
+    """A function's globals as attributes. Not every function's are those of a module."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.__dict__ = function.__globals__
+
+
+def _is_given(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _TAKEN_AS_GIVEN
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _is_method(cls: type, name: str) -> bool:
+    found = inspect.getattr_static(cls, name, None)
+    return callable(found) and not isinstance(found, type)
+
+
+class _Reader:
+    """Follows every name that a function mentions, on all branches. It may follow too many, and never too few."""
+
+    def __init__(self, cls: type[nn.Module]) -> None:
+        self.cls = cls
+        self.bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.methods: dict[str, Any] = {}
+        self._read: set[FunctionType] = set()
+
+    def method(self, cls: type, name: str) -> None:
+        member = inspect.getattr_static(cls, name)
+        function = getattr(member, "__func__", member)
+        home = [base for base in cls.__mro__ if vars(base).get(name) is member][-1]
+        if type(function) is not FunctionType or not (
+            function.__globals__.get("__name__") == home.__module__
+            or function.__code__.co_qualname == f"{home.__qualname__}.{name}"
+        ):
+            raise Unverified(f"{home.__name__}.{name} has been wrapped or replaced")
+        if cls is self.cls and name != "forward":
+            self.methods[name] = function
+        else:
+            self.bindings[id(cls), name] = (cls, name, function)
+        self._function(function)
+
+    def _function(self, function: FunctionType) -> None:
+        if function in self._read:
+            return
+        self._read.add(function)
+        code, instructions = function.__code__, list(_instructions(function.__code__))
+        for op, name in ((each.opname, each.argval) for each in instructions):
+            if op in _STORES or (op == "STORE_DEREF" and name in code.co_freevars):
+                raise Unverified("its forward changes its own state, or another object's")
+        names = sorted({each.argval for each in instructions if each.opcode in dis.hasname})
+        for name in names:
+            if not hasattr(nn.Module, name) and _is_method(self.cls, name):
+                self.method(self.cls, name)
+        if "type" in names or "__class__" in names:  # past the instance, where the probe would not see it
+            self._members(self.cls, names)
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if not isinstance(default, PLAIN):
+                self._value(SimpleNamespace(default=default), "default", names, "a default argument")
+        for name in sorted({each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}):
+            if name in function.__globals__:
+                self._value(_Globals(function), name, names)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self._value(cell, "cell_contents", names, name)
+            elif "super" in names:
+                for base in self.cls.__mro__[1:]:
+                    self._members(base, [name for name in names if _is_method(base, name)])
+
+    def _value(self, owner: Any, name: str, names: list[str], shown: str | None = None) -> None:
+        """`names` are those that may be looked up on the value in turn."""
+        value, key = getattr(owner, name), (id(vars(owner) if isinstance(owner, _Globals) else owner), name)
+        if isinstance(value, ModuleType):
+            return self._module(value, names, set())
+        if isinstance(value, type):
+            if issubclass(value, nn.Module) or not _is_given(value.__module__):
+                self._members(value, names)
+            return None
+        if type(value) is FunctionType:
+            if not _is_given(value.__globals__.get("__name__")):
+                self._function(value)
+        elif not isinstance(value, _IMMUTABLE) and not hasattr(value, "cache_info"):
+            kind = type(value).__name__
+            raise Unverified(f"its forward uses {shown or name}, a {kind}, whose effect cannot be checked")
+        self.bindings[key] = (owner, name, value)
+        return None
+
+    def _members(self, cls: type, names: list[str]) -> None:
+        for name in names:
+            inherited = getattr(nn.Module, name, None)
+            if name.startswith("__") or getattr(cls, name, inherited) is inherited:
+                continue
+            if _is_method(cls, name):
+                self.method(cls, name)
+            elif not isinstance(getattr(cls, name), (type, property)):  # the probe follows a property's value
+                self._value(cls, name, [])
+
+    def _module(self, module: ModuleType, names: list[str], seen: set[ModuleType]) -> None:
+        seen.add(module)
+        for name in filter(vars(module).__contains__, names):
+            value = vars(module)[name]
+            if isinstance(value, ModuleType):
+                if value not in seen:
+                    self._module(value, names, seen)
+            elif module is F:
+                home = value.__globals__.get("__name__") if type(value) is FunctionType else None
+                if not _is_given(home) and not isinstance(value, (BuiltinFunctionType, type)):
+                    raise Unverified(f"torch.nn.functional.{name} has been wrapped or replaced")
+                self.bindings[id(F), name] = (F, name, value)
+            elif module is nn or not _is_given(module.__name__):
+                self._value(module, name, names)

@@ -1,0 +1,58 @@
+"""What was true of a module when it was patched, and has to be true of it for the kernels to stand in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+ABSENT = "<no such attribute>"
+PLAIN = (bool, int, float, str, type(None))
+
+
+class Unverified(Exception):
+    """Says why a module is left alone."""
+
+
+def attribute(module: Any, name: str) -> Any:
+    """`getattr`, which reaches a parameter only after a failed lookup and so takes five times as long."""
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._buffers[name] if name in module._buffers else getattr(module, name, ABSENT)
+
+
+@dataclass(frozen=True, eq=False)
+class Premises:
+    """Checked at every call, in code that Dynamo can trace, so that a compiled graph is guarded by them too."""
+
+    bindings: tuple[tuple[Any, str, Any], ...] = ()  # outside the module: an owner, a name in it, and its value
+    methods: tuple[tuple[str, Any], ...] = ()  # that `forward` calls on the module
+    settings: tuple[tuple[str, Any], ...] = ()  # attributes and properties that are plain values, or absent
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # attributes that are tensors
+
+    def broken(self, module: nn.Module) -> str | None:
+        """The name of something that has changed."""
+        for owner, name, value in self.bindings:
+            if getattr(owner, name, ABSENT) != value:
+                return name
+        for name, method in self.methods:
+            getattr(module, name)  # only this makes Dynamo guard against a later replacement on the instance
+            if name in module.__dict__ or getattr(type(module), name) != method:
+                return name
+        for name, value in self.settings:
+            now = attribute(module, name)
+            if isinstance(now, Tensor) or now != value:
+                return name
+        for name, shape in self.shapes:
+            now = attribute(module, name)
+            if not isinstance(now, Tensor) or now.shape != shape:
+                return name
+        return None
+
+    def __deepcopy__(self, memo: Any) -> Premises:
+        return self
+
+    def __reduce__(self) -> Any:
+        """Pickles as None: the process that loads a model may have other code under the same names."""
+        return type(None), ()
