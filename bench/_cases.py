@@ -8,19 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tritonops._integration.operator import OPERATORS
 from tritonops._tuning.workloads import TensorSpec, Workload, parse
 
-from ._results import Case, Family
+from ._results import Case
 
 OUT_OF_BUDGET = "the time budget ran out"
 OUT_OF_MEMORY = "too large for the device's free memory"
 
-_FAMILIES: dict[Family, tuple[str, ...]] = {
-    "row norms": ("layer_norm", "rms_norm", "channel_layer_norm"),
-    "channel norms": ("group_norm", "instance_norm", "batch_norm"),
-    "elementwise": ("add", "mul", "activate", "softmax"),
-    "matrix products": ("matmul", "linear"),
-}
 # Powers of two fill their tiles, so a few widths in between show what the others pay.
 _WIDTHS = sorted([*(64 << i for i in range(13)), 5120, 12288, 40960])
 _SIDES = [8 << i for i in range(8)]
@@ -33,7 +28,8 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, workload: Workload, sweep: str = "", position: int = 0) -> Job:
-        case = Case(workload.name, workload.op, _family(workload), spelled(workload), workload.model, sweep, position)
+        family = OPERATORS[workload.op].definition.family(workload.arguments())
+        case = Case(workload.name, workload.op, family, spelled(workload), workload.model, sweep, position)
         return cls(workload, case)
 
 
@@ -66,16 +62,6 @@ def most_telling_first(jobs: Sequence[Job]) -> list[Job]:
         by_op[job.case.sweep or job.case.op].append(job)
     turns = [job for turn in itertools.zip_longest(*by_op.values()) for job in turn if job]
     return sorted(turns, key=lambda job: bool(job.case.sweep))
-
-
-def _family(workload: Workload) -> Family:
-    op = workload.op
-    if op == "conv2d":
-        depthwise = workload.args.get("groups", 1) == workload.input.shape[-3] > 1
-        return "depthwise convolution" if depthwise else "dense convolution"
-    if "pool" in op:
-        return "pooling"
-    return next((family for family, ops in _FAMILIES.items() if op in ops), "other norms")
 
 
 def _sweep_points() -> Iterator[tuple[str, int, dict[str, Any]]]:

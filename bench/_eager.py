@@ -14,6 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritonops._core.fused import Fused
+from tritonops._integration.definition import Definition
+from tritonops._integration.operator import OPERATORS
 from tritonops._ops.padding import is_symmetric, per_dimension, resolve_padding
 
 Formula = Callable[..., Any]
@@ -35,47 +38,67 @@ _ACTIVATIONS: dict[str, Formula] = {
     "hardswish": F.hardswish,
     "clamp": torch.clamp,
 }
-_FUSIONS = frozenset({"pre_add", "return_sum", "post_mul", "post_add", "activation", "out", "out_dtype"})
+_FUSIONS = frozenset({*Fused.__annotations__, "pre_activation"})
 
 
 def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formula:
     """Takes the op's `given` arguments by name. `core` stands in for PyTorch's op, between the same other steps."""
-    core = core or FORMULAS[op]
+    core = core or _core(OPERATORS[op].definition)
     if op == "activate" or _FUSIONS.isdisjoint(given):
         return core
 
     def steps(
         input: Tensor,
+        pre_bias: Tensor | None = None,
+        pre_mul: Tensor | None = None,
         pre_add: Tensor | None = None,
+        pre_activation: Any = None,
         return_sum: bool = False,
+        sum_out: Tensor | None = None,
         post_mul: Tensor | None = None,
+        post_mul_offset: float = 0.0,
         post_add: Tensor | None = None,
         activation: Any = None,
         out: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
         **arguments: Any,
     ) -> Any:
-        s = input if pre_add is None else input + pre_add
-        y, indices = core(s, **arguments), None
+        s = _affine(_affine(input, None, pre_bias), pre_mul, pre_add)
+        if sum_out is not None:
+            s = sum_out.copy_(s)
+        y, indices = core(_activate(s, pre_activation), **arguments), None
         if isinstance(y, tuple):
             y, indices = y
-        if post_mul is not None:
-            y = y * post_mul
-        if post_add is not None:
-            y = y + post_add
-        if activation is not None:
-            y = _activate(y, activation)
-        if out is not None:
-            y = out.copy_(y)
-        elif out_dtype is not None:
+        if post_mul is not None and post_mul_offset:
+            post_mul = post_mul + post_mul_offset
+        y = _activate(_affine(y, post_mul, post_add), activation, out)
+        if out is None and out_dtype is not None:
             y = y.to(out_dtype)
         return (y, s) if return_sum else y if indices is None else (y, indices)
 
     return steps
 
 
+def _core(definition: Definition) -> Formula:
+    """The op without its fusions: torch's function of that name, where that takes all the other arguments."""
+    name, own = definition.name, definition.replaces
+    wrappers: dict[str, Formula] = {"max_pool": _max_pool, "avg_pool": _avg_pool}
+    if padded := wrappers.get(name[:-2]):
+        return functools.partial(padded, int(name[-2]), own)
+    if (core := _WRITTEN_OUT.get(name, own)) is None:
+        raise NotApplicable(f"PyTorch has no {name}")
+    return core
+
+
+def _affine(x: Tensor, factor: Tensor | None, term: Tensor | None) -> Tensor:
+    x = x if factor is None else x * factor
+    return x if term is None else x + term
+
+
 def _activate(input: Tensor, activation: Any, out: Tensor | None = None) -> Tensor:
-    if isinstance(activation, str):
+    if activation is None:
+        y = input
+    elif isinstance(activation, str):
         y = _ACTIVATIONS[activation](input)
     else:
         y = _ACTIVATIONS[activation[0]](input, *activation[1:])
@@ -119,8 +142,7 @@ def _standardize(
 ) -> Tensor:
     y = input if mean is None else input - mean
     y = y if var is None else y * torch.rsqrt(var + eps)
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+    return _affine(y, weight, bias)
 
 
 def _global_response_norm(
@@ -239,30 +261,16 @@ def _conv2d(
     return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
-FORMULAS: dict[str, Formula] = {
-    "layer_norm": F.layer_norm,
+# The ops that torch lacks, or that take more arguments here than there.
+_WRITTEN_OUT: dict[str, Formula] = {
     "rms_norm": _rms_norm,
-    "group_norm": F.group_norm,
-    "instance_norm": F.instance_norm,
-    "batch_norm": F.batch_norm,
     "channel_layer_norm": _channel_layer_norm,
     "mean_variance_norm": _mean_variance_norm,
     "moments": _moments,
     "standardize": _standardize,
     "global_response_norm": _global_response_norm,
     "local_response_norm": _local_response_norm,
-    "normalize": F.normalize,
     "fold_batch_norm": _fold_batch_norm,
-    "add": torch.add,
-    "mul": torch.mul,
     "activate": _activate,
-    "softmax": F.softmax,
-    "matmul": torch.matmul,
-    "linear": F.linear,
     "conv2d": _conv2d,
 }
-for _rank in (1, 2, 3):
-    for _kind, _wrapper in (("max_pool", _max_pool), ("avg_pool", _avg_pool)):
-        FORMULAS[f"{_kind}{_rank}d"] = functools.partial(_wrapper, _rank, getattr(F, f"{_kind}{_rank}d"))
-    for _kind in ("adaptive_max_pool", "adaptive_avg_pool", "lp_pool", "max_unpool"):
-        FORMULAS[f"{_kind}{_rank}d"] = getattr(F, f"{_kind}{_rank}d")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -40,13 +40,30 @@ def plan_of(request: Request, l2_bytes: int) -> Plan:
     )
 
 
-def judge(expected: Expected, results: Any, rival: bool) -> Measurement:
-    error, tolerance = accuracy = expected.check(results)
-    measured = Measurement("ok", error=error if math.isfinite(error) else None, tolerance=tolerance)
-    if not accuracy.ok:
-        measured.status = "rounded" if rival and error <= ROUNDING_ALLOWANCE * tolerance else "wrong"
-        measured.note = f"error {error:.2g} against float64, where the tolerance is {tolerance:g}"
-    return measured
+class Judge:
+    """Holds one call's right results, for each implementation of it in turn."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self.expected = request, Expected(request)
+        self.expected.require_checkable()
+
+    def check(self, run: Callable[[], Any], rival: bool) -> Measurement:
+        """`run` makes the call on the request's own tensors."""
+        request = self._request
+        given = {view.slot: request.tensors[view.slot] for view in request.results if view.slot in request.given}
+        for tensor in given.values():  # or it would pass on what the one before it wrote
+            tensor.fill_(math.nan if tensor.is_floating_point() else 0)
+        with contextlib.nullcontext() if rival else poisoned():
+            returned = run()
+        found = given | dict(
+            zip(request.returned, returned if isinstance(returned, tuple) else [returned], strict=True)
+        )
+        error, tolerance = accuracy = self.expected.check([found[view.slot] for view in request.results])
+        measured = Measurement("ok", error=error if math.isfinite(error) else None, tolerance=tolerance)
+        if not accuracy.ok:
+            measured.status = "rounded" if rival and error <= ROUNDING_ALLOWANCE * tolerance else "wrong"
+            measured.note = f"error {error:.2g} against float64, where the tolerance is {tolerance:g}"
+        return measured
 
 
 @contextlib.contextmanager

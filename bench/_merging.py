@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from ._results import RIVALS, Case, Family, Measurement, Results, ResultsError, encoded
+from tritonops._integration.definition import Family
+
+from ._results import RIVALS, Case, Measurement, Results, ResultsError, encoded
 
 # Between attempts of the same second, the worse outcome stands.
 _OUTCOMES = ("pending", "skipped", "ok", "failed", "wrong")

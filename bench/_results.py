@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tritonops._core.files import cause, read_json, shown, write_atomically
+from tritonops._integration.definition import Family
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
@@ -36,16 +37,6 @@ LABELS = {
 }
 
 Moment = Annotated[str, "ISO 8601 in UTC, so that the order of texts is that of times"]
-Family = Literal[
-    "row norms",
-    "channel norms",
-    "other norms",
-    "pooling",
-    "elementwise",
-    "matrix products",
-    "dense convolution",
-    "depthwise convolution",
-]
 
 
 class ResultsError(ValueError):

@@ -15,15 +15,14 @@ import torch.nn.functional as F
 
 from tritonops._integration.operator import OPERATORS
 from tritonops._runtime.planning import Arguments
-from tritonops._tuning.accuracy import Expected
 from tritonops._tuning.workloads import Workload
 
 from . import _rivals
 from ._cases import OUT_OF_MEMORY
 from ._eager import Formula, NotApplicable
-from ._inspection import judge, plan_of, poisoned
+from ._inspection import Judge, plan_of, poisoned
 from ._meter import Meter
-from ._results import COPY, EAGER, FLAGGEMS, OURS, RIVALS, UNTUNED, Measurement, Plan
+from ._results import COPY, EAGER, FLAGGEMS, RIVALS, UNTUNED, Measurement, Plan
 from ._turns import Turns
 
 _LEFT_OVER = 256 << 20  # bytes that are worth a collection, which takes a good part of a second
@@ -51,7 +50,7 @@ class Station:
         self._meter, self._turns = meter, Turns(lock)
         self._functions: dict[tuple[str, str], Formula] = {}
         self._arguments: Arguments | None = None
-        self._expected: Expected | None = None
+        self._judge: Judge | None = None
         self._has_cudnn = self._has_inductor = False
         torch.set_grad_enabled(False)
         torch.backends.cudnn.benchmark = True
@@ -81,24 +80,20 @@ class Station:
         if name == COPY:
             return Measurement("ok", time=meter.copy_time(nbytes))
         function, arguments = self._function(workload, name), self._inputs(workload)
-        if self._expected is None:
-            self._expected = Expected(OPERATORS[workload.op].definition.request((), arguments))
-            self._expected.require_checkable()
+        if self._judge is None:
+            self._judge = Judge(OPERATORS[workload.op].definition.request((), arguments))
         with _rivals.active(name, workload):
-            with poisoned() if name in (OURS, UNTUNED) else contextlib.nullcontext():
-                results = function(**arguments)
-            measured = judge(self._expected, results, rival=name in RIVALS)
-            del results
+            measured = self._judge.check(functools.partial(function, **arguments), rival=name in RIVALS)
             if measured.status != "wrong":
                 measured.extra_bytes = meter.extra_memory(function, arguments)
                 measured.time = meter.device_time(function, arguments, nbytes)
                 if name != UNTUNED:  # which is not called as a user would call it
                     measured.wall_us = meter.wall_time(function, arguments, measured.time.median)
-                self._expected.restore()
+                self._judge.expected.restore()
         return measured
 
     def release(self) -> None:
-        self._arguments = self._expected = None
+        self._arguments = self._judge = None
         if torch.cuda.memory_allocated() > _LEFT_OVER:  # a compiler's garbage can hold on to its example inputs
             gc.collect()
         torch.cuda.empty_cache()

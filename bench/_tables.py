@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import NamedTuple, get_args
 
+from tritonops._integration.definition import Family
+
 from . import _targets
-from ._results import COPY, EAGER, FLAGGEMS, LABELS, LIGER, OURS, RIVALS, UNTUNED, Case, Family, Results
+from ._results import COPY, EAGER, FLAGGEMS, LABELS, LIGER, OURS, RIVALS, UNTUNED, Case, Results
 from ._targets import Figure, over_compile, over_eager, ranked, share_of_floor, speed_up
 
 EXTREMES = 8  # rows of losses, and of wins

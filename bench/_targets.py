@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from ._results import COMPILE, COPY, EAGER, MAX_AUTOTUNE, OURS, UNTUNED, Case, Family, Results
+from tritonops._integration.definition import Family
+
+from ._results import COMPILE, COPY, EAGER, MAX_AUTOTUNE, OURS, UNTUNED, Case, Results
 
 LARGE_BYTES = 64_000_000
 TINY_BYTES = 1_000_000

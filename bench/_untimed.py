@@ -19,13 +19,12 @@ from tritonops._core.target import TARGETS
 from tritonops._runtime.planning import Request
 from tritonops._testing import interpreter
 from tritonops._testing.driver import StandInDriver
-from tritonops._tuning.accuracy import Expected
 from tritonops._tuning.worker import WorkerError, describe
 from tritonops._tuning.workloads import Workload
 
 from ._cases import OUT_OF_BUDGET, Job, spelled
 from ._eager import NotApplicable, formula
-from ._inspection import judge, plan_of, poisoned
+from ._inspection import Judge, plan_of
 from ._pool import Remote, each
 from ._results import EAGER, OURS, Case, Device, Measurement, Plan
 from ._shrink import elements, shrink
@@ -88,12 +87,10 @@ class Checker:
             note = f"too large for the interpreter: it does not shrink to {_MAX_ELEMENTS:,} elements"
             return "", {OURS: Measurement("skipped", note)}
         request = small.request("cpu")
-        config, expected = _nearest(request, full_size), Expected(request)
-        expected.require_checkable()
-        with poisoned():
-            ours = judge(expected, request.run(config), rival=False)
+        config, judge = _nearest(request, full_size), Judge(request)
+        ours = judge.check(lambda: request.run(config), rival=False)
         try:
-            eager = judge(expected, formula(small.op, small.args)(**_given(small, request)), rival=True)
+            eager = judge.check(lambda: formula(small.op, small.args)(**_given(small, request)), rival=True)
         except (NotApplicable, RuntimeError) as error:  # some ops have no half-precision kernel for the CPU
             eager = Measurement("not applicable", describe(error))
         return f"{spelled(small)} with {config}", {OURS: ours, EAGER: eager}

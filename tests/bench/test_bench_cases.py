@@ -9,8 +9,9 @@ import torch
 from cases import FIRST_OF_OP
 from support import assert_close, call, listed, randn
 from tritonops.bench import _cases, _rivals
-from tritonops.bench._eager import FORMULAS, NotApplicable, formula
+from tritonops.bench._eager import NotApplicable, formula
 from tritonops.bench._floor import floor_bytes
+from tritonops.bench._inspection import Judge
 from tritonops.bench._shrink import elements, shrink
 
 from tritonops._integration.operator import OPERATORS
@@ -32,6 +33,21 @@ SPELLINGS = {
     "mean alone": lambda: call("mean_variance_norm", randn(*IMAGE), [2, 3], normalize_variance=False),
     "grn without weight": lambda: call("global_response_norm", randn(*IMAGE), None, randn(6)),
     "fold without biases": lambda: call("fold_batch_norm", randn(*IMAGE), None, randn(2), randn(2).abs()),
+    "whole prologue": lambda: call(
+        "layer_norm",
+        randn(3, 8),
+        [8],
+        pre_bias=randn(8),
+        pre_mul=randn(3, 1),
+        pre_add=randn(3, 8),
+        return_sum=True,
+        sum_out=randn(3, 8),
+        post_mul=randn(8),
+        post_mul_offset=1.0,
+    ),
+    "pool's prologue": lambda: call(
+        "avg_pool2d", randn(*IMAGE), 3, 2, "same", pre_mul=randn(6, 1, 1), pre_add=randn(6, 1, 1), pre_activation="silu"
+    ),
     "out": lambda: call("rms_norm", randn(3, 8), [8], randn(8), weight_offset=1.0, out=randn(3, 8)),
 }
 
@@ -61,15 +77,12 @@ def by_name(subject):
     return dict(zip(OPERATORS[subject.op].definition.positional, subject.args, strict=False)) | subject.kwargs
 
 
-def test_every_op_has_a_formula():
-    assert FORMULAS.keys() == OPERATORS.keys()
-
-
 @pytest.mark.parametrize("op", FIRST_OF_OP)
 def test_formula_of_each_op(op):
     try:
         check_formula(op, by_name(FIRST_OF_OP[op].build()))
     except NotApplicable as reason:
+        assert str(reason) != f"PyTorch has no {op}"
         pytest.skip(str(reason))
 
 
@@ -133,6 +146,9 @@ def test_optional_rivals(rival, name):
         ("mean_variance_norm", [64, 2, 512, 512], None, {"dims": [0, -2, -1]}, 2),
         ("softmax", [2, 1 << 23], None, {"dim": -1}, 2),
         ("normalize", [1 << 23, 2], None, {}, 1),
+        ("moments", [2, 1 << 23], None, {"dims": [1]}, 1),
+        ("local_response_norm", [1, 1, 4096, 4096], None, {"size": 3, "region": "plane"}, 1),
+        ("max_pool2d", [1, 1, 4096, 4096], None, {"kernel_size": 1}, 1),
         ("adaptive_avg_pool2d", [1, 1, 4096, 4096], None, {"output_size": 1}, 1),
     ],
 )
@@ -141,6 +157,15 @@ def test_the_floor_counts_a_second_read_from_a_fifth_of_l2_whatever_the_plan(op,
     request = _workloads.parse({"name": "a", "op": op, "input": input, "args": args}).request()
     request.problem = None
     assert floor_bytes(request, L2) - request.bytes_moved() == (reads - 1) * 2 * math.prod(shape)
+
+
+def test_a_destination_is_checked_although_it_is_not_returned():
+    args = {"normalized_shape": [8], "pre_add": {"shape": [2, 8]}, "sum_out": {"shape": [2, 8]}}
+    case = {"name": "a", "op": "rms_norm", "input": {"shape": [2, 8], "dtype": "float32"}, "args": args}
+    arguments = _workloads.parse(case).arguments("cpu")
+    judge, eager = Judge(OPERATORS["rms_norm"].definition.request((), arguments)), formula("rms_norm", arguments)
+    assert judge.check(lambda: eager(**arguments), rival=True).status == "ok"
+    assert judge.check(lambda: eager(**arguments | {"sum_out": None}), rival=True).status == "wrong"
 
 
 def test_sweeps_span_the_sizes():

@@ -135,7 +135,7 @@ class Workload:
         elif (self.op, name) in (("linear", "weight"), ("conv2d", "weight"), ("matmul", "other")):
             terms = math.prod(tensor.shape[1:]) if self.op == "conv2d" else self.input.shape[-1]
             memory.normal_(0, max(terms, 1) ** -0.5, generator=generator)
-        elif name in ("weight", "post_mul"):
+        elif name in ("weight", "pre_mul", "post_mul"):
             memory.normal_(1, 0.25, generator=generator)
         else:
             memory.normal_(0.25, 1, generator=generator)  # off centre, so that a forgotten mean shows
