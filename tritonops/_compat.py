@@ -73,6 +73,57 @@ def schema_of(overload: Any) -> torch.FunctionSchema:
     return overload._schema
 
 
+# The rewrite reads graphs, whose targets and values are of types that torch does not export.
+OpOverload = torch._ops.OpOverload
+FakeTensor = torch._subclasses.FakeTensor
+NN_BUILTINS = torch._C._nn  # what Dynamo records for `F.linear`, `F.gelu` and others
+are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+tree_leaves = torch.utils._pytree.tree_leaves
+
+
+def example_of(number: Any) -> Any:
+    """The value that a symbol had when it was traced, or None. Reading it in any public way adds a guard."""
+    return number if isinstance(number, (int, float)) else number.node.hint
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def program_with(program: Any, module: torch.fx.GraphModule, signature: Any) -> Any:
+    """An exported program with another graph. The constructor's arguments are private too, and change."""
+    return program._update(module, signature)
+
+
+def compiler_named(compiler: Any, mode: str | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """What `torch.compile` would call for this backend, mode and options, and its settings if it is Inductor."""
+    if compiler != "inductor":
+        return torch._TorchCompileWrapper(compiler, mode, options, None), {}
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    config = inductor.get_compiler_config()
+    for hook in ("post_grad_custom_post_pass", "post_grad_custom_pre_pass"):
+        if config.get(hook) is None:  # the user's own passes come first
+            inductor.config[hook] = _any_layout_pass()
+            break
+    return inductor, config
+
+
+@functools.cache
+def _any_layout_pass() -> Any:
+    """An Inductor pass after which our functional ops get their operands as they lie.
+
+    Inductor copies an operand into the strides that it was traced with, unless the call has no record of them.
+    """
+    from torch._inductor.custom_graph_pass import CustomGraphPass  # too slow to import up front
+
+    def forget_strides(self: Any, graph: torch.fx.Graph) -> None:
+        for node in graph.nodes:
+            if getattr(node.target, "namespace", None) == "tritonops" and not schema_of(node.target).is_mutable:
+                node.meta.pop("eager_input_vals", None)
+
+    return type("AnyLayout", (CustomGraphPass,), {"__call__": forget_strides, "uuid": lambda self: "tritonops-1"})()
+
+
 def register_sharding(overload: Any, placements: Callable[..., Iterable[tuple[list[Any], list[Any]]]]) -> None:
     """DTensor's public decorator, with two faults mended.
 

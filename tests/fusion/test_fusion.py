@@ -362,7 +362,7 @@ def test_a_loaded_program_can_be_rewritten():
 
 
 def test_hands_over_to_inductor_with_mode_and_options():
-    model, x, backend, layouts = block(), randn(2, 4, 4, 6), tritonops.Backend(), []
+    model, x, backend, layouts = block(), randn(2, 4, 4, 6), tritonops.Backend(replace="all"), []
     run = torch.compile(model, backend=backend, options={"epilogue_fusion": False})
     with calls(lambda request: layouts.append(request.tensors["input"].stride(1))):
         agree(run(x), model(x), strides=True)
@@ -383,9 +383,9 @@ def test_cuda_graphs():
 def test_found_by_name():
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="tritonops"):
         pytest.skip("tritonops is not installed, so it has no entry point")
-    x, before = randn(*IMAGE), len(tritonops.backend.report.swapped)
+    x, before = randn(*IMAGE), len(tritonops.backend.report.left)
     agree(torch.compile(lambda x: F.silu(gn(x)), backend="tritonops")(x), F.silu(gn(x)))
-    assert [entry.kind for entry in tritonops.backend.report.swapped[before:]] == ["group_norm + silu"]
+    assert [entry.kind for entry in tritonops.backend.report.left[before:]] == ["group_norm"]
 
 
 def test_sizes_that_depend_on_data():

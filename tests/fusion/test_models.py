@@ -113,8 +113,7 @@ def test_patched(name):
 def test_compiled(name):
     model, run, want = built(name)
     chains = compiled(model, run, want)
-    # A response norm that is spelled out needs `patch` first.
-    assert sum("norm" in chain for chain in chains) == len(norms(model)) - len(norms(model, "GlobalResponse"))
+    assert sum("norm" in chain for chain in chains) == len(norms(model))
     if "resnet" in name:
         assert chains.count("batch_norm + add + relu") == 4  # one a block
         assert chains.count("batch_norm") == sum("downsample" in norm for norm in norms(model))
@@ -138,7 +137,7 @@ def test_patched_then_compiled(name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_through_inductor(name):
     model, run, want = built(name, torch.contiguous_format)
-    backend = tritonops.Backend()
+    backend = tritonops.Backend(replace="all")
     agree(run(torch.compile(model, backend=backend)), want, strides=True)
     assert backend.report.swapped and not backend.report.left
 

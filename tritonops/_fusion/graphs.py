@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.fx import Graph, GraphModule, Node
 
+from .._compat import tree_leaves
 from .._core.report import Entry, Report
-from .._integration.operator import OPERATORS
-from . import nodes, patterns, strides
-from .nodes import name_of, value
-from .patterns import Chain, Declined
+from .._core.target import runs_kernels
+from . import biases, cores, nodes, rule, strides
+from .chains import Chain, Declined
+from .epilogues import epilogues
+from .expansion import expand
+from .layouts import Layouts
+from .nodes import name_of, place
+from .passes import Passes
+from .prologues import prologues
 from .simplify import simplify
+from .values import emit, same_layout, value
 
 NEEDS_GRADIENTS = "the graph needs gradients; run it under torch.no_grad() or torch.inference_mode() to use the kernels"
+
+
+@dataclass(frozen=True)
+class Settings:
+    layers: bool
+    skip: frozenset[str]
+    only_gains: bool = False
+    optimizes_layout: bool = False  # Inductor's setting, like the next
+    freezes: bool = False
 
 
 def graphs_of(module: GraphModule) -> list[GraphModule]:
@@ -37,23 +53,17 @@ def needs_gradients(module: GraphModule) -> bool:
     return False
 
 
-def rewrite_module(
-    module: GraphModule, *, layers: bool, convolutions_go_channels_last: bool = False, leave: str | None = None
-) -> Report:
+def rewrite_module(module: GraphModule, settings: Settings, leave: str | None = None) -> Report:
     """`leave` is a reason to change nothing, and only to report what there is."""
     report = Report()
-    ops = patterns.NORMS_AND_POOLS | patterns.LAYERS if layers else patterns.NORMS_AND_POOLS
     for inner in graphs_of(module):
         graph = inner.graph
         if reason := leave or _stale_shapes(graph):
+            ops = cores.NORMS_AND_POOLS | cores.LAYERS if settings.layers else cores.NORMS_AND_POOLS
             found = [node for node in graph.nodes if name_of(node).removesuffix("_with_indices") in ops]
-            report.left += [Entry(_place(node), name_of(node), reason) for node in found]
+            report.left += [Entry(place(node), name_of(node), reason) for node in found]
             continue
-        simplify(graph)
-        loose = _fuse_all(graph, ops, report)
-        if convolutions_go_channels_last:
-            strides.follow_convolutions(graph, loose)
-        strides.restore(graph, loose)
+        _Rewrite(graph, settings, report).run()
         graph.lint()
         inner.recompile()
     return report
@@ -62,107 +72,127 @@ def rewrite_module(
 def _stale_shapes(graph: Graph) -> str | None:
     """After `x.transpose_(0, 1)`, the fake value of `x` no longer says what earlier nodes saw."""
     for node in graph.nodes:
-        if name_of(node) and name_of(node) != "detach" and nodes.in_place(node):
+        if nodes.in_place(node) and name_of(node) != "detach" and not name_of(node).startswith("_"):
             packet: Any = getattr(torch.ops.aten, name_of(node) + "_", None)
             if packet and any(torch.Tag.inplace_view in getattr(packet, o).tags for o in packet.overloads()):
                 return f"the graph changes a tensor's shape in place, with {name_of(node)}_"
     return None
 
 
-def _place(node: Node) -> str:
-    """The path of the innermost module that made this call."""
-    path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", None)}).values()))
-    return path.removeprefix("L['self']").removeprefix(".") or node.name
+class _Rewrite:
+    def __init__(self, graph: Graph, settings: Settings, report: Report) -> None:
+        self._graph, self._settings, self._report = graph, settings, report
+        self._loose: set[Node] = set()  # whose strides may differ from those that the model gave them
+        self._left: dict[Node, Entry] = {}
 
+    def run(self) -> None:
+        graph, settings = self._graph, self._settings
+        simplify(graph)
+        if settings.only_gains:
+            self._loose |= expand(graph, cores.NORMS_AND_POOLS - settings.skip)
+        self._replace(rule.everything(self._choices(self._cores(self._is_settled))).values())
+        with biases.apart(graph):
+            found = self._cores(lambda node: not self._is_settled(node) and name_of(node) not in cores.LAYERS)
+            choices = self._choices(found)
+            if settings.only_gains:
+                plan, reasons = rule.gains(choices, Passes(graph, found, Layouts(graph, settings.optimizes_layout)))
+                for core, reason in reasons.items():
+                    self._leave(core.root, core.op, reason)
+            else:
+                plan = rule.everything(choices)
+            self._replace(plan.values())
+        self._report.left += self._left.values()
+        strides.restore(graph, self._loose)
 
-def _fuse_all(graph: Graph, ops: frozenset[str], report: Report) -> set[Node]:
-    """Returns the new nodes whose strides differ from those they replace."""
-    loose: set[Node] = set()
-    for node in list(graph.nodes):
-        if node._erased or not node.users:
-            continue
-        place = _place(node)
-        try:
-            core = patterns.find(node, ops)
-            if core is None:
-                continue
-            chain = _fuse(graph, core, loose)
-        except Declined as reason:
-            report.left.append(
-                Entry(place, nodes.own_op(node) or name_of(node).replace("rsqrt", "rms_norm"), str(reason))
-            )
-        else:
-            outcome = chain.op + ", returning the sum" * bool(chain.arguments.get("return_sum"))
-            report.swapped.append(Entry(place, " + ".join(chain.steps), outcome))
-    return loose
+    def _leave(self, node: Node, kind: str, reason: str) -> None:
+        self._left[node] = Entry(place(node), kind, reason)
 
+    def _is_settled(self, node: Node) -> bool:
+        """Layers that were asked for, and our ops that could not be handed back, run on the kernels in any case."""
+        if (op := nodes.own_op(node)) is not None:
+            return self._settings.only_gains or op in cores.LAYERS
+        return self._settings.layers and name_of(node) in cores.LAYERS
 
-def _fuse(graph: Graph, core: Chain, loose: set[Node]) -> Chain:
-    if reason := nodes.unfit(core.arguments["input"]):
-        raise Declined(reason)
-    refusal = Declined("something may write to its operands halfway")
-    for chain in patterns.variations(core):
-        try:
-            overload, fields, results = _try_out(chain)
-        except Declined as declined:
-            refusal = declined
-        else:
-            _replace(graph, chain, overload, fields, results, loose)
-            return chain
-    raise refusal
+    def _cores(self, wanted: Callable[[Node], bool]) -> list[Chain]:
+        found = []
+        for node in self._graph.nodes:
+            if node.users and wanted(node):
+                try:
+                    found.append(cores.find(node))
+                except Declined as reason:
+                    self._leave(node, cores.kind(node), str(reason))
+        return [core for core in found if core is not None]
 
+    def _choices(self, found: Iterable[Chain]) -> rule.Choices:
+        choices = {}
+        for core in found:
+            try:
+                choices[core] = self._chains(core)
+            except Declined as reason:
+                if nodes.own_op(core.root) is None:
+                    self._leave(core.root, core.op, str(reason))
+        return choices
 
-def _constant(item: Any) -> Any:
-    """Ops take tensors and sizes from the graph, and everything else as constants."""
-    known = value(item)
-    if isinstance(known, Tensor):
-        if reason := nodes.unfit(item):
+    def _chains(self, core: Chain) -> list[Chain]:
+        """Those that keep the graph's meaning, the longest first.
+
+        Of two with the same operands the longer is never worse, so only it is kept. So is the bare op, in case the
+        steps around it go to other chains.
+        """
+        if reason := self._objection(core.root, core.op):
             raise Declined(reason)
-        return item
-    if isinstance(known, torch.SymInt):
-        return item if isinstance(item, Node) else int(known)
-    if isinstance(known, (torch.SymFloat, torch.SymBool)):
-        return float(known) if isinstance(known, torch.SymFloat) else bool(known)
-    if isinstance(item, Node) and not isinstance(known, (int, float)):
-        raise Declined("an argument is computed in the graph")
-    return known
+        if self._settings.only_gains and not runs_kernels(value(core.input).device):
+            raise Declined("on the CPU, the ops run in plain PyTorch")
+        starts = prologues(core, may_fold=lambda norm: self._objection(norm, "batch_norm") is None)
+        chains: dict[Any, Chain] = {}
+        refusal = Declined("something may write to its operands halfway")
+        for chain in sorted((c for start in starts for c in epilogues(start)), key=lambda c: -len(c.members)):
+            operands = chain.operands - {chain.arguments.get(name) for name in ("weight", "bias")}
+            key = operands, chain.sum, chain.last is core.last and chain.input is core.input
+            if key not in chains and chain.can_move():
+                try:
+                    chain.results()
+                except Declined as declined:
+                    refusal = declined
+                else:
+                    chains[key] = chain
+        if not chains:
+            raise refusal
+        return list(chains.values())
 
+    def _objection(self, node: Node, op: str) -> str | None:
+        if op in self._settings.skip or name_of(node) in self._settings.skip:
+            return "skip names it"
+        if self._settings.only_gains and self._settings.freezes and op == "batch_norm" and _follows_convolution(node):
+            return "freezing folds it into the convolution"
+        return None
 
-def _originals(chain: Chain) -> list[Any]:
-    """The values that the op's results stand for."""
-    return tree_leaves([value(chain.last), *[value(chain.sum)] * bool(chain.arguments.get("return_sum"))])
-
-
-def _try_out(chain: Chain) -> tuple[Any, list[Any], list[Tensor]]:
-    """Runs the op on fake tensors, which applies all of its own validation."""
-    originals = _originals(chain)
-    try:
-        arguments = {name: tree_map(_constant, item) for name, item in chain.arguments.items()}
-        overload, fields = OPERATORS[chain.op].custom_op.overload(arguments | {"out_dtype": originals[0].dtype})
-        with originals[0].fake_mode, torch.no_grad():
-            results = tree_leaves(overload(*map_arg(fields, value)))
-    except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
-        raise Declined(str(error).partition("\n")[0]) from None
-    for result, original in zip(results, originals, strict=True):
-        if result.dtype != original.dtype:
-            raise Declined(f"torch gives {original.dtype} here, and the kernels {result.dtype}")
-    return overload, fields, results
-
-
-def _replace(
-    graph: Graph, chain: Chain, overload: Any, fields: list[Any], results: list[Tensor], loose: set[Node]
-) -> None:
-    last, originals = chain.last, _originals(chain)
-    with graph.inserting_before(last):
-        call = strides.add_call(graph, overload, fields, last, tuple(originals) if results[1:] else originals[0])
-        if chain.arguments.get("return_sum"):
-            for index, old in enumerate((last, chain.sum)):
+    def _replace(self, chains: Iterable[Chain]) -> None:
+        made: dict[Any, Node] = {}  # also for each replaced node, since a later chain may have it as an operand
+        members: set[Node] = set()
+        for chain in sorted(chains, key=lambda chain: chain.last):
+            self._report.swapped.append(Entry(place(chain.root), " + ".join(chain.steps), _outcome(chain)))
+            for old, result in zip((chain.last, chain.sum), chain.results(), strict=False):
                 assert old is not None
-                old.replace_all_uses_with(strides.add_call(graph, operator.getitem, [call, index], old, value(old)))
-        else:
-            last.replace_all_uses_with(call)
-    for member in reversed(chain.members):
-        graph.erase_node(member)
-    pairs = zip(results, originals, strict=True)
-    if not all(strides.lies_in(new, strides.dim_order(old)) for new, old in pairs):
-        loose.add(call)
+                with self._graph.inserting_before(chain.last):
+                    made[old] = new = emit(result, chain.last, made)
+                if old in self._loose or not all(map(same_layout, *map(tree_leaves, (result.value, value(old))))):
+                    new.meta = old.meta
+                    self._loose.add(new)
+                old.replace_all_uses_with(new)
+            members |= chain.members
+        for member in sorted(members, reverse=True):
+            if not member.users:
+                self._graph.erase_node(member)
+                self._left.pop(member, None)
+
+
+def _follows_convolution(norm: Node) -> bool:
+    source = nodes.argument(norm, 0, "input")
+    source = source.args[0] if biases.is_bias(source) else source
+    return name_of(source) in nodes.CONVOLUTIONS and not nodes.argument(norm, 5, "training")
+
+
+def _outcome(chain: Chain) -> str:
+    notes = ["with the convolution's bias"] * any(map(biases.is_bias, chain.members))
+    return ", ".join([chain.op, *notes, *["returning the sum"] * (chain.sum is not None)])

@@ -5,48 +5,63 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import re
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from .._compat import NN_BUILTINS, OpOverload, schema_of
 from .._core.activation import Activation
 from .._integration.operator import OPERATORS
-from .._ops.checks import FLOATS
+from .values import equals, is_float_tensor, is_number, value
 
-_SYNONYMS = {"iadd": "add_", "imul": "mul_", "isub": "sub_", "itruediv": "div_", "truediv": "div", "concat": "cat"}
+_SYNONYMS = {
+    "iadd": "add_", "imul": "mul_", "isub": "sub_", "itruediv": "div_", "truediv": "div", "concat": "cat",
+    "linalg_vector_norm": "norm", "vector_norm": "norm", "constant_pad_nd": "pad",
+}  # fmt: skip
+_DYNAMOS_ROOT = re.compile(r"^L\['\w+'\](\[\d+\])?")
 _CASTS = ("to", "float", "half", "bfloat16", "double", "type", "type_as", "_to_copy")
-_PLAIN_ACTIVATIONS = ("relu", "relu6", "silu", "sigmoid", "tanh", "hardswish")
+PLAIN_ACTIVATIONS = ("relu", "relu6", "silu", "sigmoid", "tanh", "hardswish")
+NORMS = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "local_response_norm", "normalize")
+POOLS = tuple(
+    f"{pool}_pool{rank}d" for pool in ("max", "avg", "adaptive_max", "adaptive_avg", "lp") for rank in (1, 2, 3)
+)
+CONVOLUTIONS = tuple(f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3))
+PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention")
 # These return new memory, unless called in place, and their values do not depend on their operands' strides.
-ALLOCATING = frozenset({
-    *_PLAIN_ACTIVATIONS, "leaky_relu", "gelu", "hardtanh", "hardsigmoid", "mish", "elu", "prelu", "clamp",
-    "add", "sub", "mul", "div", "neg", "pow", "addcmul", "mean", "sum", "cat", "pad", "linear", "matmul",
-    "conv1d", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d",
-    "interpolate", "upsample_nearest2d", "upsample_bilinear2d",
-    "layer_norm", "rms_norm", "group_norm", "batch_norm",
+_ALLOCATING = frozenset({
+    *PLAIN_ACTIVATIONS, *NORMS, *POOLS, *CONVOLUTIONS, *PRODUCTS,
+    "leaky_relu", "gelu", "hardtanh", "hardsigmoid", "mish", "elu", "prelu", "softplus", "clamp", "clamp_min",
+    "add", "sub", "mul", "div", "neg", "abs", "exp", "pow", "square", "sqrt", "rsqrt", "addcmul", "where",
+    "mean", "sum", "var", "amax", "norm", "softmax", "cat", "stack", "pad", "roll", "repeat", "pixel_shuffle",
+    "interpolate", "upsample_nearest2d", "upsample_nearest3d", "upsample_bilinear2d",
 })  # fmt: skip
 
 
 @functools.cache
 def _functions() -> dict[int, str]:
     """By identity, so that a user's own function called `relu` is not taken for torch's."""
-    known = {id(getattr): "getattr"}
-    for namespace in (torch._C._nn, torch, F, operator):
+    known = {id(getattr): "getattr", id(torch.Size): "size", id(torch.linalg.vector_norm): "norm"}
+    for namespace in (NN_BUILTINS, torch, F, operator):
         known |= {id(f): name for name, f in vars(namespace).items() if inspect.isroutine(f) and name[0] != "_"}
     return known
+
+
+def _registered(node: Any, namespace: str) -> str:
+    """The name of the operator that a node calls, if it is of this namespace."""
+    target = getattr(node, "target", None)
+    is_one = isinstance(node, Node) and isinstance(target, OpOverload) and target.namespace == namespace
+    return schema_of(target).name.partition("::")[2] if is_one else ""
 
 
 def _spelled(node: Node) -> str:
     if node.op == "call_method":
         name = str(node.target)
-    elif isinstance(node.target, torch._ops.OpOverload):
-        name = node.target._opname if node.target.namespace == "aten" else ""
     else:
-        name = _functions().get(id(node.target), "") if node.op == "call_function" else ""
+        name = _registered(node, "aten") or _functions().get(id(node.target), "")
     return _SYNONYMS.get(name, name)
 
 
@@ -57,37 +72,15 @@ def name_of(node: Any) -> str:
 
 def own_op(node: Any) -> str | None:
     """The name of the tritonops op that a node calls."""
-    target = getattr(node, "target", None)
-    is_ours = isinstance(target, torch._ops.OpOverload) and target.namespace == "tritonops"
-    return target._opname if is_ours and target._opname in OPERATORS else None  # type: ignore[union-attr]
+    name = _registered(node, "tritonops")
+    return name if name in OPERATORS else None
 
 
-def value(node: Any) -> Any:
-    """The fake tensor or symbol that stands for a node's result. Anything but a node stands for itself."""
-    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
-
-
-def is_float_tensor(node: Any) -> bool:
-    return isinstance(value(node), Tensor) and value(node).dtype in FLOATS
-
-
-def unfit(operand: Any) -> str | None:
-    """Why the rewrite cannot reason about this tensor, if so."""
-    tensor = value(operand)
-    if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_nested:
-        return "an operand is not a plain dense tensor"
-    if tensor.device.type not in ("cuda", "cpu"):
-        return f"there are no kernels for {tensor.device.type} tensors"
-    return "a size depends on data" if has_free_unbacked_symbols(tensor) else None
-
-
-def is_number(node: Any) -> bool:
-    return isinstance(value(node), (int, float, torch.SymFloat))
-
-
-def number(node: Any) -> float:
-    """Under `dynamic=True` a module's floats are graph inputs. Reading one guards the compiled code on its value."""
-    return float(value(node))
+def place(node: Node) -> str:
+    """The path of the innermost module that made this call."""
+    path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", None)}).values()))
+    path = _DYNAMOS_ROOT.sub("", path).replace("__dict__", "").replace("['_modules']", "")
+    return re.sub(r"\['(\w+)'\]", r".\1", path).strip(".") or node.name
 
 
 def argument(node: Node, index: int, *names: str, default: Any = None) -> Any:
@@ -96,25 +89,35 @@ def argument(node: Node, index: int, *names: str, default: Any = None) -> Any:
     return next((node.kwargs[name] for name in names if name in node.kwargs), default)
 
 
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def in_place(node: Node) -> bool:
     """Whether a torch function overwrites its first argument."""
     if _spelled(node).endswith("_"):
         return True
-    if node.op != "call_function" or not inspect.isfunction(node.target):
-        return False
-    names = list(inspect.signature(node.target).parameters)
-    return "inplace" in names and bool(argument(node, names.index("inplace"), "inplace"))
+    index = _inplace_flag(node.target) if inspect.isfunction(node.target) else None
+    return index is not None and bool(argument(node, index, "inplace"))
+
+
+@functools.cache
+def _inplace_flag(function: Any) -> int | None:
+    names = list(inspect.signature(function).parameters)
+    return names.index("inplace") if "inplace" in names else None
 
 
 def is_pure(node: Node) -> bool:
     """Whether other work can be moved past this node. What is not understood may write memory or switch a mode."""
-    if node.op in ("placeholder", "get_attr") or name_of(node) == "_assert_tensor_metadata":
-        return True
-    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-        return False
     name = name_of(node)
+    if node.op in ("placeholder", "get_attr") or name == "_assert_tensor_metadata":
+        return True
+    if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
+        return False
     if name in ("batch_norm", "instance_norm"):  # they update their statistics without saying so
-        return not argument(node, 5, "training", "use_input_stats", default=name == "instance_norm")
+        own = argument(node, 5, "training", "use_input_stats", default=name == "instance_norm")
+        first = 1 if node.target in (F.batch_norm, F.instance_norm) else 3
+        return not own or argument(node, first, "running_mean") is None
     if not name or name.startswith(("_", "set", "embedding", "native_batch", "fused_")) or in_place(node):
         return own_op(node) is not None
     if getattr(node.target, "__module__", None) == "_operator" and name.startswith("i"):
@@ -126,7 +129,7 @@ def allocates(node: Any) -> bool:
     """Whether a node's result shares memory with none of its operands."""
     if name_of(node) == "getitem":
         return own_op(node.args[0]) is not None
-    return (name_of(node) in ALLOCATING or own_op(node) is not None or cast_source(node) is not None) and is_pure(node)
+    return (name_of(node) in _ALLOCATING or own_op(node) is not None or cast_source(node) is not None) and is_pure(node)
 
 
 def is_private(tensor: Any, writer: Node) -> bool:
@@ -138,11 +141,17 @@ def is_private(tensor: Any, writer: Node) -> bool:
     return allocates(tensor) or (overwrites(tensor) is not None and is_private(overwrites(tensor), tensor))
 
 
+def hides_no_write(node: Node) -> bool:
+    """Whether a node can be replaced by one that returns the same values in new memory."""
+    return not in_place(node) or is_private(node.args[0], node)
+
+
 def overwrites(node: Node) -> Node | None:
     """The tensor that an in-place arithmetic op writes and returns."""
     first = node.args[0] if node.args else None
-    known = name_of(node) in ALLOCATING and isinstance(first, Node) and isinstance(value(first), Tensor)
-    return first if known and in_place(node) else None  # type: ignore[return-value]
+    if isinstance(first, Node) and isinstance(value(first), Tensor) and name_of(node) in _ALLOCATING:
+        return first if in_place(node) else None
+    return None
 
 
 def converted(node: Any) -> Node | None:
@@ -161,16 +170,61 @@ def cast_source(node: Any) -> Node | None:
     return source if source is not None and value(source).dtype != value(node).dtype else None
 
 
+def widened(node: Any) -> Node | None:
+    """The half-precision tensor that this node converts to float32, as the kernels do when they load it."""
+    source = cast_source(node)
+    is_exact = source is not None and value(node).dtype == torch.float32 and value(source).dtype.itemsize == 2
+    return source if is_exact else None
+
+
+def narrowed(node: Any) -> Node | None:
+    """The float32 tensor that this node rounds to half precision."""
+    source = cast_source(node)
+    is_rounded = source is not None and value(source).dtype == torch.float32 and value(node).dtype.itemsize == 2
+    return source if is_rounded else None
+
+
 def operands(node: Any, name: str) -> tuple[Any, Any] | None:
     """Of a plain binary op: one with no `alpha`, `rounding_mode` or `out`."""
     return node.args if name_of(node) == name and len(node.args) == 2 and not node.kwargs else None
 
 
-def activation(node: Node) -> Activation:
+def addcmul(node: Any) -> tuple[Any, Any, Any] | None:
+    """The term and the two factors."""
+    return node.args if name_of(node) == "addcmul" and len(node.args) == 3 and not node.kwargs else None
+
+
+def dims(node: Node, index: int) -> list[int] | None:
+    """The constant dims that an argument names, counted from the front."""
+    given = argument(node, index, "dim", "axis")
+    named = list(given) if isinstance(given, (tuple, list)) else [given]
+    rank = value(node.args[0]).dim() if node.args and isinstance(value(node.args[0]), Tensor) else 0
+    return sorted(d % rank for d in named) if rank and named and all(isinstance(d, int) for d in named) else None
+
+
+def permutation(node: Any) -> list[int] | None:
+    """The argument of the `permute` that equals this node."""
     name = name_of(node)
-    if node.kwargs.get("out") is not None:
+    if name not in ("permute", "transpose", "movedim") or in_place(node) or node.kwargs:
         return None
-    if name in _PLAIN_ACTIVATIONS:
+    source, *given = node.args
+    given = list(given[0]) if name == "permute" and isinstance(given[0], (tuple, list)) else given
+    if not is_float_tensor(source) or value(source).dim() == 0 or not all(isinstance(d, int) for d in given):
+        return None
+    order = list(range(value(source).dim()))
+    given = [d % len(order) for d in given]
+    if name == "transpose":
+        order[given[0]], order[given[1]] = order[given[1]], order[given[0]]
+    elif name == "movedim":
+        order.insert(given[1], order.pop(given[0]))
+    return given if name == "permute" else order
+
+
+def activation(node: Any) -> Activation:
+    name = name_of(node)
+    if not name or not node.args or node.kwargs.get("out") is not None:
+        return None
+    if name in PLAIN_ACTIVATIONS:
         return name
     if name == "gelu":
         return {"none": "gelu", "tanh": "gelu_tanh"}.get(argument(node, 1, "approximate", default="none"))
@@ -185,3 +239,11 @@ def activation(node: Node) -> Activation:
     if not all(map(is_number, parameters)):
         return None
     return ("leaky_relu" if name == "leaky_relu" else "clamp", *parameters)
+
+
+def plus_one(node: Any) -> Node | None:
+    """The tensor to which this node adds 1."""
+    pair = operands(node, "add")
+    if pair is None or in_place(node):
+        return None
+    return next((a for a, b in (pair, pair[::-1]) if is_float_tensor(a) and equals(b, 1)), None)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from .._compat import are_functorch_transforms_active
 from . import nodes
-from .nodes import argument, name_of, value
+from .nodes import argument, name_of
+from .values import equals, is_float_tensor, value
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout")
+_NEUTRAL = {"div": 1, "mul": 1, "add": 0}
 
 
 def simplify(graph: Graph) -> None:
@@ -37,7 +39,7 @@ def _is_leftover(node: Node) -> bool:
 
     So is the empty call by which a patched module learns its dtype.
     """
-    if node.target in (getattr, torch._C._are_functorch_transforms_active):
+    if node.target in (getattr, are_functorch_transforms_active):
         return True
     if name_of(node) == "_assert_tensor_metadata":
         return node.all_input_nodes[0].op != "placeholder"
@@ -49,15 +51,13 @@ def _is_leftover(node: Node) -> bool:
 def _same_as(node: Node) -> Node | None:
     """The operand that this node merely passes on."""
     source, name = argument(node, 0), name_of(node)
-    if not (isinstance(source, Node) and nodes.is_float_tensor(source)):
+    if not (isinstance(source, Node) and is_float_tensor(source)):
         return None
     if name in _DROPOUTS and argument(node, 2, "training", "train", default=True) is False:
         return source
     if name != "_to_copy" and nodes.converted(node) and not nodes.cast_source(node):
         return source
-    # diffusers divides each block's sum by a scale that is nearly always 1.
-    if nodes.operands(node, "div") and nodes.is_number(node.args[1]) and nodes.is_private(source, node):
-        divisor = value(node.args[1])
-        known = divisor if isinstance(divisor, (int, float)) else divisor.node.hint
-        return source if known == 1 and nodes.number(node.args[1]) == 1 else None
+    # diffusers divides each block's sum by a scale that is nearly always 1, and adds 0.0 for a missing bias.
+    if name in _NEUTRAL and nodes.operands(node, name) and nodes.is_private(source, node):
+        return source if equals(node.args[1], _NEUTRAL[name]) else None
     return None
