@@ -62,7 +62,15 @@ TYPICAL = [
     Case("moments", lambda: call("moments", randn(3, 4, 5, 6, dtype=HALF), [1, -1])),
     Case("standardize", lambda: call("standardize", randn(3, 4, 5), randn(4, 1), torch.rand(3, 1, 5), *affine(5))),
     Case("grn", lambda: call("global_response_norm", randn(3, 4, 5, 6), *affine(4))),
+    Case(
+        "grn of an activation",
+        lambda: call("global_response_norm", randn(3, 4, 5), *affine(4), pre_bias=randn(4, 1), pre_activation="gelu"),
+    ),
     Case("normalize", lambda: call("normalize", randn(3, 4, 5))),
+    Case(
+        "normalize with fusions",
+        lambda: call("normalize", randn(3, 4, 5), pre_bias=randn(4, 1), post_mul=randn(4, 1), activation="silu"),
+    ),
     Case("fold", lambda: call("fold_batch_norm", randn(6, 4, 3, 3), randn(6), *running(6), *affine(6))),
     Case("add", lambda: call("add", randn(3, 1, 5, dtype=HALF), randn(4, 5), activation="gelu")),
     Case("mul", lambda: call("mul", randn(3, 4, 5), -1.5)),

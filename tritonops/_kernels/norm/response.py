@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..._core.activation import Activation
 from ..._core.geometry import View, cdiv, ceil_pow2, clamp
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
@@ -63,11 +64,12 @@ def tritonops_response_gain(
 
 @dataclass(frozen=True)
 class GlobalResponse:
-    """`space` reduces over positions, and has x, y, bias and, as weight, a dense [samples, channels] stand-in."""
+    """`space` reduces over positions, and has x, y, the biases and, as weight, a [samples, channels] stand-in."""
 
     space: Space
     weight: View | None
     eps: float
+    pre_activation: Activation
     tuning_sizes: Sizes
 
     def sizes(self) -> Sizes:
@@ -80,7 +82,8 @@ class GlobalResponse:
         return (config.but(fuse=0) for config in self._passes().split_candidates(target))
 
     def _passes(self) -> Reduction:
-        return Reduction(self.space, Formula("square", "sum", "none"), self.tuning_sizes)
+        formula = Formula("square", "sum", "none", pre_activation=self.pre_activation)
+        return Reduction(self.space, formula, self.tuning_sizes)
 
     def build(self, config: Config, schedule: Schedule) -> None:
         space, formula = self.space, self._passes().formula

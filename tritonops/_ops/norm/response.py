@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._core.activation import Activation, parse_activation
+from ..._core.fused import Fused
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
@@ -16,10 +19,11 @@ from ..._kernels.common.space import Space
 from ..._kernels.norm.formula import Formula, Measure
 from ..._kernels.norm.response import GlobalResponse
 from ..._reference import norms as reference
+from ..._reference.fused import activate, affine
 from ..._runtime.planning import Call, Views
-from ..checks import dimensions, formatted_like, require_floats, require_rank, require_shape
+from ..checks import dimensions, formatted_like, require_broadcast, require_floats, require_rank, require_shape
 from ..shards import BY_SAMPLES, over
-from .fusions import along, reduction, sizes_of
+from .fusions import Fusions, along, reduction, sizes_of
 from .norms import model_dims
 from .tracked import per_channel
 
@@ -35,30 +39,42 @@ def global_response_norm(
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    pre_bias: Tensor | None = None,
+    pre_activation: Activation = None,
 ) -> Call:
-    """ConvNeXt-V2's `x + weight * x * g / (mean(g) + eps) + bias`, where `g` is the L2 norm of each channel (dim 1)."""
+    """ConvNeXt-V2's `x + weight * x * g / (mean(g) + eps) + bias`, where `g` is the L2 norm of each channel (dim 1).
+
+    `x` is `pre_activation(input + pre_bias)`, which is never stored.
+    """
     require_floats(input=input)
+    require_broadcast(input.shape, pre_bias=pre_bias)
+    parse_activation(pre_activation, "pre_activation")
     require_rank(input, 3)
     require_shape(input.shape[1:2], weight=weight, bias=bias)
 
     def lower(views: Views) -> Problem:
         operands = {"x": views["input"], "y": views["result"], "weight": per_channel(input, "gain")}
+        operands |= {"pre_bias": views["pre_bias"].expand(input.shape)} if pre_bias is not None else {}
         space = Space.of(operands | along(views, [1], bias="bias"), [1], range(2, input.dim()))
-        return GlobalResponse(space, views.get("weight"), eps, sizes_of(views["input"], [1]))
+        return GlobalResponse(space, views.get("weight"), eps, pre_activation, sizes_of(views["input"], [1]))
 
-    return Call(
-        [formatted_like(input)],
-        lower,
-        lambda dtype: [reference.global_response_norm(input.to(dtype), weight, bias, eps)],
-    )
+    def compute(dtype: torch.dtype) -> list[Tensor]:
+        x = activate(affine(input.to(dtype), None, pre_bias), pre_activation)
+        return [reference.global_response_norm(x, weight, bias, eps)]
+
+    return Call([formatted_like(input)], lower, compute)
 
 
 @operator(Facts("other norms", over("dim"), autocast=autocast_to_float32))
 def normalize(
-    input: Tensor, p: float = 2.0, dim: Ints | None = 1, eps: float = 1e-12, out: Tensor | None = None
-) -> Call:
-    """`torch.nn.functional.normalize`: `input / max(norm, eps)`, with the Lp norm taken in float32 or wider."""
-    require_floats(input=input)
+    input: Tensor, p: float = 2.0, dim: Ints | None = 1, eps: float = 1e-12, out: Tensor | None = None, *,
+    out_dtype: torch.dtype | None = None, pre_add: Tensor | None = None, return_sum: bool = False,
+    post_mul: Tensor | None = None, post_add: Tensor | None = None, activation: Activation = None,
+    pre_bias: Tensor | None = None, sum_out: Tensor | None = None,
+) -> Call:  # fmt: skip
+    """`torch.nn.functional.normalize`, with fusions: `input / max(norm, eps)`, the norm in float32 or wider."""
+    before = Fused(pre_bias=pre_bias, pre_add=pre_add, return_sum=return_sum, sum_out=sum_out)
+    fused = Fusions(input, before | Fused(post_mul=post_mul, post_add=post_add, activation=activation))
     dims = dimensions("dim", dim, input.dim())
     if (p < 0 or p == math.inf) and any(input.shape[d] == 0 for d in dims):
         raise RuntimeError(f"p={p} has no value over an empty dim, and input has shape {tuple(input.shape)}")
@@ -68,6 +84,7 @@ def normalize(
         formula = Formula(measure, "max" if math.isinf(p) else "sum", "norm", eps, p if measure == "power" else None)
         # An embedding's width belongs to the model; a signal's length does not.
         fixed = dims if input.dim() == 2 else model_dims(input)
-        return reduction({"x": views["input"], "y": views["result"]}, formula, dims, fixed)
+        return reduction(fused.operands(views), fused.formula(formula), dims, fixed)
 
-    return Call([formatted_like(input)], lower, lambda dtype: [F.normalize(input.to(dtype), p, dims or None, eps)])  # type: ignore[arg-type]
+    call = fused.call(formatted_like(input), lower, lambda s: F.normalize(s, p, dims or None, eps))  # type: ignore[arg-type]
+    return replace(call, in_place=())
