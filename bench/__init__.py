@@ -1,1 +1,4 @@
-"""The `tritonops-bench` command."""
+"""The `tritonops-bench` command.
+
+Each part imports only those after it: `_models`, `_running`, `_reporting`, `_judging`, `_cases`, `_results`.
+"""

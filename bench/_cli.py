@@ -10,7 +10,7 @@ from tritonops._core.files import cause
 from tritonops._tuning.worker import WorkerError
 from tritonops._tuning.workloads import WorkloadError
 
-from ._results import ResultsError, printable
+from ._results.records import ResultsError, printable
 
 _EXTRAS = ("rich", "jinja2", "matplotlib")
 

@@ -13,19 +13,24 @@ from rich.console import Console
 
 from tritonops._tuning import workloads as _workloads
 
-from . import _cases, _models, _report, _results, _rivals, _run
-from ._compare import compare
-from ._merging import merge
-from ._meter import Meter
+from ._cases import implementations
+from ._cases.jobs import Job, sweep_jobs
+from ._judging.compare import compare
+from ._models import command as models
 from ._options import positive
-from ._report import say
-from ._results import RESULTS, RIVALS, Results
+from ._reporting import documents, tables
+from ._reporting.terminal import open_console, say, show, show_table
+from ._results import storage
+from ._results.merging import merge
+from ._results.records import RIVALS, Results
+from ._results.storage import RESULTS
+from ._running import benchmark
+from ._running.meter import Meter
 
 MAX_CASES = 2000  # of one run, whose results then stay under the size limit of a file
 
 _PROGRAM = "tritonops-bench"
 _DEFAULT_FOLDER = Path("tritonops-results")
-_WIDTH_OF_LOGS = 140
 _ABOUT = """\
 Checks tritonops on workloads from real models, and times it beside PyTorch and
 a device copy. With no GPU it checks the kernels under Triton's interpreter,
@@ -41,7 +46,7 @@ def dispatch(argv: Sequence[str]) -> int:
     commands = {
         "report": (_report_arguments, _render),
         "compare": (_compare_arguments, _compare),
-        "models": (_models.add_arguments, _models.run),
+        "models": (models.add_arguments, models.run),
     }
     if argv and argv[0] in commands:
         add_arguments, command = commands[argv[0]]
@@ -85,28 +90,30 @@ def _benchmark_arguments(parser: argparse.ArgumentParser) -> None:
 def _benchmark(options: argparse.Namespace) -> int:
     meter = Meter() if torch.cuda.is_available() and not options.untimed else None
     jobs = _jobs(options, sweeps=bool(meter and not options.workloads) if options.sweeps is None else options.sweeps)
-    rivals = _rivals.installed() if options.rivals is None else options.rivals
+    rivals = implementations.installed() if options.rivals is None else options.rivals
     jobs = [job._replace(rivals=tuple(rivals)) for job in jobs] if meter else jobs
     paths = [] if options.resume is None else [*options.resume, *options.out.glob(RESULTS)]
-    earlier = [_results.load(path) for path in paths]
+    earlier = [storage.load(path) for path in paths]
     options.out.mkdir(parents=True, exist_ok=True)
-    console, status = _console(), 0
+    console, status = open_console(), 0
     if not meter:
         console.print("Untimed run" if options.untimed else "No GPU was found", end=": nothing will be timed.\n")
     try:
-        _run.run(jobs, _run.Settings(options.out, meter, options.jobs, options.budget, options.warm), console, earlier)
+        benchmark.run(
+            jobs, benchmark.Settings(options.out, meter, options.jobs, options.budget, options.warm), console, earlier
+        )
     except KeyboardInterrupt:
         status = 130
-    results = _results.load(options.out / RESULTS)
+    results = storage.load(options.out / RESULTS)
     _publish(results, options.out, console)
     faulty = not {case.name for case in results.faults}.isdisjoint(job.case.name for job in jobs)
-    if faulty and (options.out / _run.LOG).exists():
-        say(console, f"Tracebacks are in {options.out / _run.LOG}")
+    if faulty and (options.out / benchmark.LOG).exists():
+        say(console, f"Tracebacks are in {options.out / benchmark.LOG}")
     return status or int(faulty)
 
 
-def _jobs(options: argparse.Namespace, sweeps: bool) -> list[_cases.Job]:
-    points = _cases.sweeps(options.filter) if sweeps else []
+def _jobs(options: argparse.Namespace, sweeps: bool) -> list[Job]:
+    points = sweep_jobs(options.filter) if sweeps else []
     # A filter that picks points of a sweep need not match a workload as well, which `load` would insist on.
     workloads = _workloads.load(options.workloads, "" if points else options.filter.pattern)
     workloads = [workload for workload in workloads if options.filter.search(workload.name)]
@@ -116,7 +123,7 @@ def _jobs(options: argparse.Namespace, sweeps: bool) -> list[_cases.Job]:
     if len(workloads) > MAX_CASES:
         raise _workloads.WorkloadError(f"a run takes at most {MAX_CASES} cases, got {len(workloads)}: use --filter")
     names = {workload.name for workload in workloads}
-    return [*map(_cases.Job.of, workloads), *(point for point in points if point.case.name not in names)]
+    return [*map(Job.of, workloads), *(point for point in points if point.case.name not in names)]
 
 
 def _report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -132,13 +139,13 @@ def _render(options: argparse.Namespace) -> int:
     first, *others = options.results
     if others and not options.out:
         options.refuse(f"merging writes a new {RESULTS}, so it needs --out")
-    parts = [_results.load(path) for path in options.results]
+    parts = [storage.load(path) for path in options.results]
     results = merge(parts) if others else parts[0]
     folder = options.out or (first if first.is_dir() else first.parent)
     folder.mkdir(parents=True, exist_ok=True)
     if others:
-        _results.save(results, folder / RESULTS)
-    _publish(results, folder, _console())
+        storage.save(results, folder / RESULTS)
+    _publish(results, folder, open_console())
     return 0
 
 
@@ -152,9 +159,9 @@ def _compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    old, new, console = _results.load(options.old), _results.load(options.new), _console()
+    old, new, console = storage.load(options.old), storage.load(options.new), open_console()
     found = compare(old, new, options.threshold / 100, options.across_devices)
-    _report.show_table(found.table(), console)
+    show_table(tables.changes(found), console)
     if old.device.name != new.device.name:
         say(console, f"The devices differ: OLD is {old.device.name}, and NEW is {new.device.name}.")
     if not new.timed:
@@ -167,16 +174,9 @@ def _compare(options: argparse.Namespace) -> int:
 
 
 def _publish(results: Results, folder: Path, console: Console) -> None:
-    _report.write(results, folder)
-    _report.show(results, console)
-    say(console, f"The report is {folder / _report.PAGE}, with a summary in {folder / _report.SUMMARY}")
-
-
-def _console() -> Console:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = _WIDTH_OF_LOGS
-    return console
+    documents.write(results, folder)
+    show(results, console)
+    say(console, f"The report is {folder / documents.PAGE}, with a summary in {folder / documents.SUMMARY}")
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -191,6 +191,8 @@ def _rival_names(text: str) -> list[str]:
     for name in names:
         if name not in RIVALS:
             raise argparse.ArgumentTypeError(f"must be none, or some of {','.join(RIVALS)}, got {name!r}")
-        if name not in _rivals.installed():
-            raise argparse.ArgumentTypeError(f"{name} needs the package {_rivals.PACKAGES[name]}, which is missing")
+        if name not in implementations.installed():
+            raise argparse.ArgumentTypeError(
+                f"{name} needs the package {implementations.PACKAGES[name]}, which is missing"
+            )
     return [name for name in RIVALS if name in names]

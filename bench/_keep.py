@@ -11,8 +11,9 @@ from tritonops._configs.store import slug
 from tritonops._configs.table import Table
 from tritonops._core.files import read_json, write_atomically
 
-from . import _models, _results
-from ._merging import merge
+from ._models.command import FILE as MODELS
+from ._results import storage
+from ._results.merging import merge
 
 TUNED = "tuned.json"
 
@@ -25,18 +26,18 @@ def keep(folder: Path, checkout: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    if (folder / _results.RESULTS).exists():
-        results = _results.load(folder)
-        path = place("bench/results", slug(results.device.name) if results.timed else "untimed", _results.RESULTS)
-        _results.save(merge([results, _results.load(path)]) if path.exists() else results, path)
+    if (folder / storage.RESULTS).exists():
+        results = storage.load(folder)
+        path = place("bench/results", slug(results.device.name) if results.timed else "untimed", storage.RESULTS)
+        storage.save(merge([results, storage.load(path)]) if path.exists() else results, path)
         yield path
     if (folder / TUNED).exists():
         table = Table.read(folder / TUNED)
         path = place("tritonops/_configs/tables", f"{slug(table.device)}.json")
         table.add_to(path)
         yield path
-    if (folder / _models.FILE).exists():
-        document = read_json(folder / _models.FILE)
+    if (folder / MODELS).exists():
+        document = read_json(folder / MODELS)
         # A file to a model, since only variants from one run compare fairly.
         for model in dict.fromkeys(row["model"] for row in document["results"] if "median_ms" in row):
             rows = [row for row in document["results"] if row["model"] == model]

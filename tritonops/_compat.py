@@ -155,6 +155,13 @@ def register_sharding(overload: Any, placements: Callable[..., Iterable[tuple[li
     propagator.register_op_strategy(overload, strategy, _op_schema.RuntimeSchemaInfo(static_argnum=1))
 
 
+def inductor_benchmarker() -> Any:
+    """What Inductor's autotuner measures with. The benchmark makes it take turns, for which there is no setting."""
+    from torch._inductor.runtime.benchmarking import benchmarker  # too slow to import up front
+
+    return benchmarker
+
+
 def chosen_driver() -> Any:
     """Triton's active driver, or None. `driver.active` would start a GPU's, or raise where there is no GPU."""
     return driver._active

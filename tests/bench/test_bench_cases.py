@@ -8,11 +8,12 @@ import pytest
 import torch
 from cases import FIRST_OF_OP
 from support import assert_close, call, listed, randn
-from tritonops.bench import _cases, _rivals
-from tritonops.bench._eager import NotApplicable, formula
-from tritonops.bench._floor import floor_bytes
-from tritonops.bench._inspection import Judge
-from tritonops.bench._shrink import elements, shrink
+from tritonops.bench._cases import implementations
+from tritonops.bench._cases.eager import NotApplicable, formula
+from tritonops.bench._cases.jobs import Job, most_telling_first, spelled, sweep_jobs
+from tritonops.bench._cases.shrink import elements, shrink
+from tritonops.bench._judging.accuracy import Judge
+from tritonops.bench._judging.floor import floor_bytes
 
 from tritonops._integration.operator import OPERATORS
 from tritonops._tuning import workloads as _workloads
@@ -111,19 +112,19 @@ def test_a_workloads_formula_compiles_to_one_graph(name, monkeypatch):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, mode, **options: compile(f, backend="eager", **options))
     workload = SHIPPED[name]
-    results = listed(_rivals.build("compile", workload)(**workload.arguments()))
+    results = listed(implementations.build("compile", workload)(**workload.arguments()))
     assert [result.shape for result in results] == [view.shape for view in workload.request().results]
 
 
 @pytest.mark.parametrize("name", ["ln_vit_b16", "rms_llama_prefill_add", "rms_gemma3_sandwich", "gn_sd15_cpg10"])
-@pytest.mark.parametrize("rival", _rivals.PACKAGES)
+@pytest.mark.parametrize("rival", implementations.PACKAGES)
 @pytest.mark.gpu
 def test_optional_rivals(rival, name):
-    pytest.importorskip(_rivals.PACKAGES[rival])
+    pytest.importorskip(implementations.PACKAGES[rival])
     workload = SHIPPED[name]
     arguments = workload.arguments("cuda")
-    with _rivals.active(rival, workload):
-        results = listed(_rivals.build(rival, workload)(**arguments))
+    with implementations.active(rival, workload):
+        results = listed(implementations.build(rival, workload)(**arguments))
     for got, want in zip(results, workload.request("cuda").call.reference(torch.float64), strict=True):
         assert_close(got, want, 0.05)
 
@@ -170,7 +171,7 @@ def test_a_destination_is_checked_although_it_is_not_returned():
 
 def test_sweeps_span_the_sizes():
     spans = {}
-    for job in _cases.sweeps(re.compile("")):
+    for job in sweep_jobs(re.compile("")):
         spans.setdefault((job.case.op, job.workload.input.channels_last), []).append(job.case.position)
     assert {key: (min(sizes), max(sizes)) for key, sizes in spans.items()} == {
         ("layer_norm", False): (64, 262144),
@@ -180,8 +181,8 @@ def test_sweeps_span_the_sizes():
 
 
 def test_every_op_gets_a_turn_before_any_gets_two_and_sweeps_come_last():
-    workloads = [_cases.Job.of(workload) for workload in SHIPPED.values()]
-    order = _cases.most_telling_first([*_cases.sweeps(re.compile("")), *workloads])
+    workloads = [Job.of(workload) for workload in SHIPPED.values()]
+    order = most_telling_first([*sweep_jobs(re.compile("")), *workloads])
     ops = {job.case.op for job in workloads}
     assert {job.case.op for job in order[: len(ops)]} == ops
     assert {job.case.name for job in order[: len(workloads)]} == SHIPPED.keys()
@@ -191,4 +192,4 @@ def test_calls_that_differ_are_spelled_differently():
     base = SHIPPED["gn_sd15_cpg10"]
     inputs = [{}, {"channels_last": True}, {"offset": 1}, {"dtype": torch.bfloat16}, {"strides": (0, 4096, 64, 1)}]
     variants = [dataclasses.replace(base, input=dataclasses.replace(base.input, **change)) for change in inputs]
-    assert len({_cases.spelled(workload) for workload in variants}) == len(inputs)
+    assert len({spelled(workload) for workload in variants}) == len(inputs)

@@ -12,9 +12,10 @@ pytest.importorskip("rich")
 pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
-from tritonops.bench import _provenance, _results, _run, _untimed
 from tritonops.bench._cli import main
-from tritonops.bench._results import Measurement, Plan
+from tritonops.bench._results import storage
+from tritonops.bench._results.records import Measurement, Plan
+from tritonops.bench._running import benchmark, provenance, untimed
 
 from tritonops._tuning.workloads import parse
 
@@ -47,7 +48,7 @@ def test_an_untimed_run_needs_nothing_set(tmp_path):
     assert "Nothing was timed" in done.stdout
     folder = tmp_path / "tritonops-results"
     assert sorted(path.name for path in folder.iterdir()) == ["report.html", "results.json", "summary.md"]
-    results = _results.load(folder)
+    results = storage.load(folder)
     (case,) = results.cases
     assert (results.timed, case.status, case.plan.bytes_moved) == (False, "ok", 4096 * 512 * 2 * 2)
     assert [(kernel.load_bits, kernel.spill_bytes) for kernel in case.plan.kernels] == [(128, 0)]
@@ -60,9 +61,9 @@ def test_a_wrong_result_fails_the_run_and_the_rest_go_on(bench, tmp_path, monkey
         for job, status in zip(jobs, ["wrong", "ok"], strict=True):
             yield job.case.concluded({"tritonops": Measurement(status)})
 
-    monkeypatch.setattr(_untimed, "run", run)
+    monkeypatch.setattr(untimed, "run", run)
     assert bench([ROWS, ROWS | {"name": "more"}]) == 1
-    assert [case.status for case in _results.load(tmp_path / "out").cases] == ["wrong", "ok"]
+    assert [case.status for case in storage.load(tmp_path / "out").cases] == ["wrong", "ok"]
 
 
 def test_results_are_saved_after_every_case_and_survive_an_interrupt(bench, tmp_path, monkeypatch):
@@ -70,10 +71,10 @@ def test_results_are_saved_after_every_case_and_survive_an_interrupt(bench, tmp_
 
     def run(jobs, *_):
         yield jobs[0].case.concluded({"tritonops": Measurement("ok")})
-        seen.extend(case.status for case in _results.load(tmp_path / "out").cases)
+        seen.extend(case.status for case in storage.load(tmp_path / "out").cases)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_untimed, "run", run)
+    monkeypatch.setattr(untimed, "run", run)
     assert bench([ROWS, ROWS | {"name": "more"}]) == 130
     assert seen == ["ok", "pending"]
     assert "1 right, 1 not reached" in (tmp_path / "out/summary.md").read_text()
@@ -81,14 +82,14 @@ def test_results_are_saved_after_every_case_and_survive_an_interrupt(bench, tmp_
 
 def test_no_case_starts_after_the_budget(bench, tmp_path):
     assert bench([ROWS], "--budget", "1e-9") == 0
-    assert [case.status for case in _results.load(tmp_path / "out").cases] == ["skipped"]
+    assert [case.status for case in storage.load(tmp_path / "out").cases] == ["skipped"]
 
 
 def test_a_filter_may_pick_points_of_a_sweep_alone(bench, monkeypatch):
     def run(jobs, *_):
         raise LookupError([job.case.name for job in jobs])
 
-    monkeypatch.setattr(_run, "run", run)
+    monkeypatch.setattr(benchmark, "run", run)
     with pytest.raises(LookupError, match=r"\['sweep_rows_64'\]"):
         bench([ROWS], "--sweeps", "--filter", "rows_64$")
 
@@ -129,13 +130,13 @@ def two_at_a_time(monkeypatch):
     def run(jobs, *_):
         for job in jobs[:2]:
             finished.append(job.case.name)
-            config = str(parse(ROWS).request(target=_untimed.TARGET).candidates()[0])
+            config = str(parse(ROWS).request(target=untimed.TARGET).candidates()[0])
             plan = Plan(config, "heuristic", config, [], 1, 1, 1, 1, 0)
             yield replace(job.case, plan=plan).concluded({"tritonops": Measurement("ok")})
         if jobs[2:]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_untimed, "run", run)
+    monkeypatch.setattr(untimed, "run", run)
     return finished
 
 
@@ -145,7 +146,7 @@ def test_resuming_runs_each_case_once_although_the_folder_is_emptied(bench, two_
     (tmp_path / "out").rename(tmp_path / "kept")
     assert [bench(cases, "--resume", str(tmp_path / "kept")) for _ in range(3)] == [130, 0, 0]
     assert two_at_a_time == list("abcde")
-    assert [case.status for case in _results.load(tmp_path / "out").cases] == ["ok"] * 5
+    assert [case.status for case in storage.load(tmp_path / "out").cases] == ["ok"] * 5
 
 
 def test_resuming_leaves_out_the_results_of_another_device(bench, two_at_a_time, tmp_path, capsys):
@@ -163,12 +164,12 @@ def test_a_long_run_saves_a_bounded_number_of_times_and_loses_nothing(bench, tmp
         raise KeyboardInterrupt
 
     saves = []
-    monkeypatch.setattr(_untimed, "run", run)
-    monkeypatch.setattr(_run, "_MAX_SAVES", 3)
-    monkeypatch.setattr(_run, "save", lambda *args: saves.append(_results.save(*args)))
+    monkeypatch.setattr(untimed, "run", run)
+    monkeypatch.setattr(benchmark, "_MAX_SAVES", 3)
+    monkeypatch.setattr(benchmark, "save", lambda *args: saves.append(storage.save(*args)))
     assert bench([ROWS | {"name": str(i)} for i in range(30)]) == 130
     assert len(saves) <= 3 + 2
-    assert sum(case.status == "ok" for case in _results.load(tmp_path / "out").cases) == 29
+    assert sum(case.status == "ok" for case in storage.load(tmp_path / "out").cases) == 29
 
 
 def test_an_installed_copy_names_the_commit_of_its_clone_until_that_moves_on(tmp_path, monkeypatch):
@@ -179,11 +180,11 @@ def test_an_installed_copy_names_the_commit_of_its_clone_until_that_moves_on(tmp
     (site / "tritonops-1.dist-info").mkdir()
     (site / "tritonops-1.dist-info/direct_url.json").write_text(json.dumps({"url": clone.as_uri(), "dir_info": {}}))
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setattr(_provenance, "LIBRARY", site / "tritonops")
+    monkeypatch.setattr(provenance, "LIBRARY", site / "tritonops")
     monkeypatch.delenv("TRITONOPS_COMMIT", raising=False)
     git = ["git", "-C", clone, "-c", "user.name=A", "-c", "user.email=a@example.com"]
     for command in (["init"], ["add", "."], ["commit", "-m", "One"], ["rev-parse", "HEAD"]):
         head = subprocess.run([*git, *command], check=True, capture_output=True, text=True).stdout
-    assert _provenance.commit() == head[:12]
+    assert provenance.commit() == head[:12]
     (clone / "tritonops/__init__.py").write_text("one = 2")
-    assert _provenance.commit() is None
+    assert provenance.commit() is None

@@ -16,12 +16,14 @@ pytest.importorskip("rich")
 pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
-from tritonops.bench import _results, _tables, _targets
-from tritonops.bench._cases import Job
+from tritonops.bench._cases.jobs import Job
 from tritonops.bench._cli import main
-from tritonops.bench._merging import merge
-from tritonops.bench._results import Case, Device, Kernel, Measurement, Plan, Results, Time
-from tritonops.bench._resuming import remaining
+from tritonops.bench._judging import targets
+from tritonops.bench._reporting import tables
+from tritonops.bench._results import storage
+from tritonops.bench._results.merging import merge
+from tritonops.bench._results.records import Case, Device, Kernel, Measurement, Plan, Results, Time
+from tritonops.bench._running.resuming import remaining
 
 from tritonops._core.target import TARGETS
 from tritonops._tuning.workloads import parse
@@ -51,7 +53,7 @@ def results(*cases, timed=True, device="Pretend GPU", started=MONDAY):
 def saved(tmp_path):
     def save(results):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
-        _results.save(results, path)
+        storage.save(results, path)
         return str(path)
 
     return save
@@ -75,8 +77,8 @@ class Page(html.parser.HTMLParser):
         return [ElementTree.fromstring(base64.b64decode(uri.partition(",")[2])) for uri in uris]
 
 
-def verdicts(*cases, targets=_targets.CORE):
-    found = _targets.judge(results(*cases), targets)
+def verdicts(*cases, among=targets.CORE):
+    found = targets.judge(results(*cases), among)
     return [(round(verdict.value, 3), verdict.word) if verdict.figures else verdict.word for verdict in found]
 
 
@@ -114,20 +116,20 @@ def test_some_ops_have_targets_of_their_own():
         "local_response_norm": 6,
     }
     cases = [replace(case(op, tritonops=1, eager=ratio), op=op) for op, ratio in speed_ups.items()]
-    assert verdicts(*cases, targets=_targets.BY_OP) == [(3, "met"), (4, "missed"), (6, "met"), "not measured"]
+    assert verdicts(*cases, among=targets.BY_OP) == [(3, "met"), (4, "missed"), (6, "met"), "not measured"]
 
 
 def test_the_layers_have_targets_of_their_own():
     dense = case("dense", family="dense convolution", tritonops=10, eager=9)
-    assert verdicts(dense, targets=_targets.LAYERS) == ["not measured", "not measured", (0.9, "met"), "not measured"]
+    assert verdicts(dense, among=targets.LAYERS) == ["not measured", "not measured", (0.9, "met"), "not measured"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_results_come_back_as_they_were_saved(tmp_path, encoding):
     original, path = results(case(ODD_NAME, tritonops=1.5, eager=None)), tmp_path / "results.json"
-    _results.save(original, path)
+    storage.save(original, path)
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert _results.load(tmp_path) == original
+    assert storage.load(tmp_path) == original
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,7 @@ def test_results_come_back_as_they_were_saved(tmp_path, encoding):
 )
 def test_damaged_results_are_refused_with_the_cause(tmp_path, capsys, old, new, message):
     path = tmp_path / "results.json"
-    _results.save(results(case("a", tritonops=10), case("b")), path)
+    storage.save(results(case("a", tritonops=10), case("b")), path)
     path.write_text(path.read_text().replace(old, new, 1))
     assert main(["report", str(path)]) == 2
     assert message in capsys.readouterr().err
@@ -160,7 +162,7 @@ def test_merging_keeps_the_rivals_and_takes_our_latest_times(saved, tmp_path):
     again.measurements["compile"] = Measurement("skipped")
     second = results(again, replace(case("b"), status="skipped"), case("c", tritonops=1), started=TUESDAY)
     assert main(["report", saved(second), saved(first), "--out", str(tmp_path / "both")]) == 0
-    merged = _results.load(tmp_path / "both")
+    merged = storage.load(tmp_path / "both")
     assert [{name: one.time.median for name, one in case.measurements.items()} for case in merged.cases] == [
         {"tritonops": 9, "copy": 7, "compile": 20},
         {"tritonops": 10, "compile": 20},
@@ -188,7 +190,7 @@ def test_a_late_merge_of_tuesdays_fault_still_beats_mondays_success():
 
 def test_runs_are_ordered_by_their_time_in_any_zone(saved):
     earlier, later = (saved(results(started=f"2030-01-07T{time}")) for time in ("10:00+05:30", "09:00Z"))
-    assert merge([_results.load(Path(path)) for path in (earlier, later)]).started == MONDAY
+    assert merge([storage.load(Path(path)) for path in (earlier, later)]).started == MONDAY
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -236,7 +238,7 @@ def test_resuming_takes_what_is_missing_first_and_then_what_is_oldest():
 @pytest.mark.parametrize(("tuned", "said"), [(0, "untuned"), (1, "tuned in 1 of 2 workloads"), (2, "tuned")])
 def test_the_headline_says_whether_a_run_is_tuned(tuned, said):
     cases = [case(str(i), source="cache" if i < tuned else "heuristic", tritonops=1) for i in range(2)]
-    assert f"Timed on Pretend GPU, {said}. " in _tables.headline(results(*cases))
+    assert f"Timed on Pretend GPU, {said}. " in tables.headline(results(*cases))
 
 
 @pytest.mark.parametrize(

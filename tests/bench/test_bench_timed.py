@@ -16,13 +16,15 @@ pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
 from rich.console import Console
-from tritonops.bench import _results, _rivals, _run, _station
-from tritonops.bench._cases import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
+from tritonops.bench._cases import implementations
+from tritonops.bench._cases.eager import NotApplicable
+from tritonops.bench._cases.jobs import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
 from tritonops.bench._cli import main
-from tritonops.bench._eager import NotApplicable
-from tritonops.bench._meter import Meter
-from tritonops.bench._results import Device, Plan, Time
-from tritonops.bench._turns import Turns
+from tritonops.bench._results import storage
+from tritonops.bench._results.records import Device, Plan, Time
+from tritonops.bench._running import benchmark, station
+from tritonops.bench._running.meter import Meter
+from tritonops.bench._running.turns import Turns
 
 import tritonops
 from tritonops._testing import interpreter
@@ -35,7 +37,7 @@ def job(name, rows=4, eps=1e-5):
     return Job.of(parse(case))
 
 
-def misbehaving(name, workload, build=_rivals.build):
+def misbehaving(name, workload, build=implementations.build):
     """A case's name says which implementation goes wrong, and how."""
     function = build(name, workload)
     culprit, _, fault = workload.name.partition(" ")
@@ -86,14 +88,14 @@ class PretendMeter(Meter):
 def arrive():
     """Runs in each station, as it unpickles its meter."""
     interpreter.mend()
-    _rivals.build, _station.plan_of = misbehaving, uncompiled_plan
+    implementations.build, station.plan_of = misbehaving, uncompiled_plan
     return PretendMeter()
 
 
 def run(folder, jobs, rivals=("eager",), budget=math.inf):
     jobs = [job._replace(rivals=rivals) for job in jobs]
-    _run.run(jobs, _run.Settings(folder, PretendMeter(), 1, budget), Console(file=io.StringIO()))
-    return {case.name: case for case in _results.load(folder).cases}
+    benchmark.run(jobs, benchmark.Settings(folder, PretendMeter(), 1, budget), Console(file=io.StringIO()))
+    return {case.name: case for case in storage.load(folder).cases}
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +175,7 @@ def test_compiling_afresh_never_meets_the_recompile_limit(monkeypatch):
         torch, "compile", lambda f, mode, **options: compile(f, backend=lambda g, _: graphs.append(g) or g, **options)
     )
     sizes = range(2, torch._dynamo.config.recompile_limit + 5)
-    functions = [_rivals.compiled(torch.neg, "default") for _ in sizes]
+    functions = [implementations.compiled(torch.neg, "default") for _ in sizes]
     for _ in range(2):
         for function, size in zip(functions, sizes, strict=True):
             function(input=torch.ones(size))
@@ -201,14 +203,14 @@ def test_inductor_measures_only_while_it_holds_the_lock(tmp_path, monkeypatch):
 def test_a_rival_counts_only_if_its_own_package_launched_a_kernel(launcher):
     hook = triton.knobs.runtime.launch_enter_hook
     outcome = contextlib.nullcontext() if "gems" in str(launcher) else pytest.raises(NotApplicable, match="FlagGems")
-    with outcome, _rivals.requiring_own_kernels("flaggems"):
+    with outcome, implementations.requiring_own_kernels("flaggems"):
         if launcher:
             eval("hook(None)", {"__name__": launcher, "hook": hook})
     assert not hook.calls
 
 
 def test_torch_compile_has_no_time_where_it_is_switched_off():
-    function = _rivals.compiled(torch.neg, "default")
+    function = implementations.compiled(torch.neg, "default")
     with torch.compiler.set_stance("force_eager"), pytest.raises(NotApplicable, match="switched off"):
         function(input=torch.ones(2))
 
@@ -217,5 +219,5 @@ def test_torch_compile_has_no_time_where_it_is_switched_off():
 @pytest.mark.exhaustive
 def test_on_a_real_gpu(tmp_path):
     assert main(["--filter", "^gn_sd15_cpg10$", "--rivals", "eager,compile", "--out", str(tmp_path)]) == 0
-    (case,) = _results.load(tmp_path).cases
+    (case,) = storage.load(tmp_path).cases
     assert all(case.time(name) for name in ("tritonops", "untuned", "eager", "compile", "copy"))

@@ -12,9 +12,9 @@ import pytest
 
 pytest.importorskip("rich")
 
-from tritonops.bench import _results
 from tritonops.bench._keep import keep
-from tritonops.bench._results import Case, Device, Results
+from tritonops.bench._results import storage
+from tritonops.bench._results.records import Case, Device, Results
 from tuning_support import entry_for, workload
 
 from tritonops._configs.table import Table
@@ -46,7 +46,7 @@ def test_a_sanitizer_that_refuses_the_device_is_a_skip_with_its_reason(tmp_path)
 def test_keeping_adds_to_what_the_checkout_has(tmp_path):
     for width in (256, 512):
         case = Case(str(width), "add", "elementwise", "add(...)")
-        _results.save(
+        storage.save(
             Results(True, Device("A GPU", 1, 1), "2030-01-07T09:00Z", {}, None, [case]), tmp_path / "results.json"
         )
         entry = replace(entry_for(workload(shape=(8, width)).request()), name=str(width))
@@ -56,7 +56,7 @@ def test_keeping_adds_to_what_the_checkout_has(tmp_path):
         results, table, model = keep(tmp_path, tmp_path / "checkout")
     assert results == tmp_path / "checkout/bench/results/a-gpu/results.json"
     assert table == tmp_path / "checkout/tritonops/_configs/tables/a-gpu.json"
-    assert [case.name for case in _results.load(results).cases] == ["256", "512"]
+    assert [case.name for case in storage.load(results).cases] == ["256", "512"]
     assert [entry.name for entry in Table.read(table).entries.values()] == ["256", "512"]
     assert "median_ms" in model.with_name("m256-contiguous.json").read_text()
 
@@ -71,4 +71,4 @@ def test_a_second_command_goes_on_from_what_was_kept_of_the_first(tmp_path):
         done = script("--rehearse", tmp_path / out, "bench", "--filter", names, root=root)
         assert done.returncode == script(tmp_path / out, "keep", root=root).returncode == 0, done.stdout
     assert "1 of 2 cases are left to run" in done.stdout
-    assert [case.status for case in _results.load(root / "bench/results/untimed").cases] == ["ok", "ok"]
+    assert [case.status for case in storage.load(root / "bench/results/untimed").cases] == ["ok", "ok"]

@@ -1,15 +1,13 @@
 """Small configurations of real architectures give the untouched model's results through both routes."""
 
-import argparse
 import copy
-import json
 
 import pytest
 import torch
 from model_support import agree, calls, exact_convolutions
 from support import DEVICE
 from torch.utils._pytree import tree_map_only
-from tritonops.bench._zoo import MODELS, randomize_norms
+from tritonops.bench._models.zoo import MODELS, randomize_norms
 
 import tritonops
 
@@ -155,17 +153,3 @@ def test_under_autocast(name):
         ):
             got = run(variant)
             torch.testing.assert_close(got, want, rtol=0.02, atol=0.02)
-
-
-def test_the_models_command_without_a_gpu(tmp_path, capsys):
-    pytest.importorskip("rich")
-    pytest.importorskip("timm")
-    from tritonops.bench import _models
-
-    _models.add_arguments(parser := argparse.ArgumentParser())
-    assert _models.run(parser.parse_args(["--untimed", "--model", "resnet50", "--out", str(tmp_path)])) == 0
-    results = json.loads((tmp_path / "models.json").read_text())
-    rows = {row["variant"]: row for row in results["results"]}
-    assert not results["timed"] and not any("median_ms" in row for row in rows.values())
-    assert rows["backend"]["swapped"]["batch_norm + add + relu"] == 4
-    assert "Nothing was timed" in capsys.readouterr().out

@@ -17,8 +17,8 @@ import tritonops
 from tritonops._core.report import Report
 from tritonops._testing import interpreter
 
-from ._turns import Turns
-from ._zoo import MODELS, randomize_norms
+from .._running.turns import Turns
+from .zoo import MODELS, randomize_norms
 
 EAGER, PATCHED, COMPILED, BACKEND, BOTH = "eager", "patched", "compiled", "backend", "patched + backend"
 

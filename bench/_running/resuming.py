@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tritonops._core.target import Target
 
-from ._cases import Job
-from ._merging import is_settled
-from ._results import Case, Results
+from .._cases.jobs import Job
+from .._results.merging import is_settled
+from .._results.records import Case, Results
 
 
 def remaining(jobs: Sequence[Job], earlier: Results, versions: dict[str, str], target: Target) -> list[Job]:

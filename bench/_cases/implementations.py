@@ -19,8 +19,8 @@ import tritonops
 from tritonops._integration.operator import OPERATORS
 from tritonops._tuning.workloads import TensorSpec, Workload
 
-from ._eager import Formula, NotApplicable, formula
-from ._results import COMPILE, EAGER, FLAGGEMS, LABELS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED
+from .._results.records import COMPILE, EAGER, FLAGGEMS, LABELS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED
+from .eager import Formula, NotApplicable, formula
 
 # Without Inductor's own CUDA graphs, because everything here is replayed from one.
 COMPILE_MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}

@@ -10,9 +10,10 @@ from typing import NamedTuple, get_args
 
 from tritonops._integration.definition import Family
 
-from . import _targets
-from ._results import COPY, EAGER, FLAGGEMS, LABELS, LIGER, OURS, RIVALS, UNTUNED, Case, Results
-from ._targets import Figure, over_compile, over_eager, ranked, share_of_floor, speed_up
+from .._judging import targets
+from .._judging.compare import Comparison
+from .._judging.targets import Figure, over_compile, over_eager, ranked, share_of_floor, speed_up
+from .._results.records import COPY, EAGER, FLAGGEMS, LABELS, LIGER, OURS, RIVALS, UNTUNED, Case, Results
 
 EXTREMES = 8  # rows of losses, and of wins
 
@@ -76,7 +77,7 @@ def provenance(results: Results) -> list[str]:
 
 def caveats(results: Results) -> list[str]:
     """What a reader must know to take the figures at their worth."""
-    cases = _targets.workloads(results)
+    cases = targets.workloads(results)
     if not results.timed or not cases:
         return []
     notes = []
@@ -100,10 +101,10 @@ def caveats(results: Results) -> list[str]:
     return notes
 
 
-def targets(results: Results) -> list[Table]:
-    tables = [_verdicts("Targets for norms and pooling", _targets.judge(results, _targets.CORE))]
-    for title, group in (("Targets by op", _targets.BY_OP), ("Targets for the layers around them", _targets.LAYERS)):
-        verdicts = _targets.judge(results, group)
+def verdicts(results: Results) -> list[Table]:
+    tables = [_verdicts("Targets for norms and pooling", targets.judge(results, targets.CORE))]
+    for title, group in (("Targets by op", targets.BY_OP), ("Targets for the layers around them", targets.LAYERS)):
+        verdicts = targets.judge(results, group)
         if any(verdict.figures for verdict in verdicts):
             tables.append(_verdicts(title, verdicts))
     return tables
@@ -126,7 +127,7 @@ def extremes(results: Results) -> list[Table]:
     def fastest(case: Case) -> Cell:
         return Cell(min((time.median, name) for name in RIVALS if (time := case.time(name)))[1])
 
-    order = [case for case, _ in ranked(_targets.workloads(results), _over_best)]
+    order = [case for case, _ in ranked(targets.workloads(results), _over_best)]
     columns = [_NAME, _TIME, ("Fastest rival", fastest), ("Speed-up", lambda case: ratio(_over_best(case))), _SHARE]
     wins = [case for case in order[::-1][:EXTREMES] if (_over_best(case) or 0) > 1]
     return [
@@ -146,7 +147,7 @@ def families(results: Results) -> Table:
             number(len(cases), "d"),
             ratio(mean(cases, over_eager)),
             ratio(mean(cases, over_compile)),
-            number(mean(cases, _targets.large_share_of_floor), ".0%"),
+            number(mean(cases, targets.large_share_of_floor), ".0%"),
         ]
         for family, cases in by_family(results).items()
     ]
@@ -155,7 +156,7 @@ def families(results: Results) -> Table:
 
 
 def by_family(results: Results) -> dict[str, list[Case]]:
-    cases = _targets.workloads(results)
+    cases = targets.workloads(results)
     grouped = {family: [case for case in cases if case.family == family] for family in get_args(Family)}
     return {family: members for family, members in grouped.items() if members}
 
@@ -173,7 +174,7 @@ def cases(results: Results, brief: bool = False) -> Table:
         (f"vs {LABELS[FLAGGEMS]}", lambda case: ratio(speed_up(case, FLAGGEMS))),
     ]
     speed = [_TIME, _BANDWIDTH, _SHARE] if brief else [_FLOOR, _TIME, _SPREAD, _BANDWIDTH, _SHARE]
-    rest = [] if brief else [("vs untuned", lambda case: ratio(_targets.over_untuned(case))), _ERROR, _EAGER_ERROR]
+    rest = [] if brief else [("vs untuned", lambda case: ratio(targets.over_untuned(case))), _ERROR, _EAGER_ERROR]
     return _table("Cases", [_NAME, *speed, _FLOPS, *versus, *rest], shown)
 
 
@@ -183,8 +184,8 @@ def measurements(case: Case) -> Table:
             Cell(LABELS[name]),
             microseconds(one.time.median if one.time else None),
             microseconds(one.time.spread if one.time else None),
-            number(_targets.bandwidth(case, name), ".2f"),
-            number(_targets.teraflops(case, name) if name != COPY else None, ".1f"),
+            number(targets.bandwidth(case, name), ".2f"),
+            number(targets.teraflops(case, name) if name != COPY else None, ".1f"),
             microseconds(one.wall_us),
             number(one.first_call_s, ".3f"),
             number(one.extra_bytes, ","),
@@ -198,11 +199,22 @@ def measurements(case: Case) -> Table:
     return _without_empty_columns(Table("", headers, rows))
 
 
+def changes(comparison: Comparison) -> Table:
+    rows = [
+        [
+            *map(Cell, (change.case, change.subject, change.old, change.new, change.amount)),
+            Cell("worse", tone="bad") if change.worse else Cell("better", tone="good"),
+        ]
+        for change in sorted(comparison.changes, key=lambda change: not change.worse)
+    ]
+    return Table("Changes", ["Case", "What", "Old", "New", "Change", ""], rows)
+
+
 def _over_best(case: Case) -> float | None:
     return speed_up(case, *RIVALS)
 
 
-def _verdicts(title: str, verdicts: list[_targets.Verdict]) -> Table:
+def _verdicts(title: str, verdicts: list[targets.Verdict]) -> Table:
     rows = [
         [
             Cell(verdict.target.subject),
@@ -250,8 +262,8 @@ def _error(name: str) -> Callable[[Case], Cell]:
 _NAME: Column = ("Case", lambda case: Cell(case.name))
 _TIME: Column = ("µs", lambda case: microseconds(getattr(case.time(OURS), "median", None)))
 _SPREAD: Column = ("± µs", lambda case: microseconds(getattr(case.time(OURS), "spread", None)))
-_BANDWIDTH: Column = ("TB/s", lambda case: number(_targets.bandwidth(case), ".2f"))
-_FLOPS: Column = ("TFLOP/s", lambda case: number(_targets.teraflops(case), ".1f"))
+_BANDWIDTH: Column = ("TB/s", lambda case: number(targets.bandwidth(case), ".2f"))
+_FLOPS: Column = ("TFLOP/s", lambda case: number(targets.teraflops(case), ".1f"))
 _SHARE: Column = ("Of floor", lambda case: number(share_of_floor(case), ".0%"))
 _FLOOR: Column = ("MB", _of_plan("floor_bytes", ",.2f", 1e6))
 _MOVED: Column = ("MB moved", _of_plan("bytes_moved", ",.2f", 1e6))

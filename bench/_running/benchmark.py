@@ -15,14 +15,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tritonops._core.target import target_of
 
-from . import _timed, _untimed
-from ._cases import Job, most_telling_first
-from ._merging import merge, why_unlike
-from ._meter import Meter
-from ._provenance import this_run
-from ._report import say
-from ._results import OURS, RESULTS, Case, Results, save
-from ._resuming import remaining
+from .._cases.jobs import Job, most_telling_first
+from .._reporting.terminal import say
+from .._results.merging import merge, why_unlike
+from .._results.records import OURS, Case, Results
+from .._results.storage import RESULTS, save
+from . import timed, untimed
+from .meter import Meter
+from .provenance import this_run
+from .resuming import remaining
 
 LOG = "errors.log"
 
@@ -44,13 +45,13 @@ class Settings:
 def run(jobs: Sequence[Job], settings: Settings, console: Console, earlier: Sequence[Results] = ()) -> None:
     """Goes on from those `earlier` results that are of this device. Whatever ends it, the folder holds all so far."""
     deadline, meter, this = time.monotonic() + settings.budget, settings.meter, this_run()
-    device = meter.describe() if meter else _untimed.DEVICE
+    device = meter.describe() if meter else untimed.DEVICE
     results = Results(meter is not None, device, this.started, this.versions, this.commit, [job.case for job in jobs])
     places, jobs = {job.case.name: i for i, job in enumerate(jobs)}, most_telling_first(jobs)
     for reason in {why_unlike(part, results) for part in earlier} - {""}:
         say(console, f"Some earlier results are left out: {reason} cannot be merged.")
     if earlier := [part for part in earlier if not why_unlike(part, results)]:
-        jobs = remaining(jobs, merge(earlier), this.versions, target_of(meter.device) if meter else _untimed.TARGET)
+        jobs = remaining(jobs, merge(earlier), this.versions, target_of(meter.device) if meter else untimed.TARGET)
         say(console, f"Going on from earlier results: {len(jobs)} of {len(places)} cases are left to run.")
 
     def save_all() -> None:
@@ -87,9 +88,9 @@ def _finished(
                 progress.update(compiling, advance=1, refresh=True)
                 _log(console, f"{progress.tasks[compiling].elapsed:4.0f} s  compiled {case.name}")
 
-            cases = _timed.run(jobs, meter, processes, deadline, log, settings.warm, on_prepared)
+            cases = timed.run(jobs, meter, processes, deadline, log, settings.warm, on_prepared)
         else:
-            cases = _untimed.run(jobs, processes, deadline, log)
+            cases = untimed.run(jobs, processes, deadline, log)
         task = progress.add_task("timing" if meter else "checking and compiling", total=len(jobs))
         with contextlib.closing(cases):
             for case in cases:

@@ -21,12 +21,12 @@ import triton
 from tritonops._tuning.worker import WorkerError
 from tritonops._tuning.workloads import Workload
 
-from ._cases import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
-from ._meter import Meter
-from ._pool import Remote, each
-from ._results import COPY, MAX_AUTOTUNE, OURS, UNTUNED, Case, Measurement, Plan
-from ._rivals import COMPILE_MODES
-from ._station import Station
+from .._cases.implementations import COMPILE_MODES
+from .._cases.jobs import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
+from .._results.records import COPY, MAX_AUTOTUNE, OURS, UNTUNED, Case, Measurement, Plan
+from .meter import Meter
+from .pool import Remote, each
+from .station import Station
 
 _TIMEOUT = 300  # seconds for one implementation of one case
 _ROUND = 60  # seconds in which a round takes on cases

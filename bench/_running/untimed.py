@@ -22,12 +22,13 @@ from tritonops._testing.driver import StandInDriver
 from tritonops._tuning.worker import WorkerError, describe
 from tritonops._tuning.workloads import Workload
 
-from ._cases import OUT_OF_BUDGET, Job, spelled
-from ._eager import NotApplicable, formula
-from ._inspection import Judge, plan_of
-from ._pool import Remote, each
-from ._results import EAGER, OURS, Case, Device, Measurement, Plan
-from ._shrink import elements, shrink
+from .._cases.eager import NotApplicable, formula
+from .._cases.jobs import OUT_OF_BUDGET, Job, spelled
+from .._cases.shrink import elements, shrink
+from .._judging.accuracy import Judge
+from .._results.records import EAGER, OURS, Case, Device, Measurement, Plan
+from .pool import Remote, each
+from .static import plan_of
 
 TARGET = TARGETS["h100"]
 DEVICE = Device(TARGET.name, TARGET.multiprocessors, l2_bytes=50 << 20)
@@ -40,8 +41,8 @@ def run(jobs: Sequence[Job], processes: int, deadline: float, log: Path) -> Gene
     """Yields each case as it is finished."""
     quiet = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
-    def work(lane: tuple[Remote, Remote], job: Job) -> Case:
-        (compiler, checker), workload, case = lane, job.workload, job.case
+    def work(pair: tuple[Remote, Remote], job: Job) -> Case:
+        (compiler, checker), workload, case = pair, job.workload, job.case
         if time.monotonic() > deadline:
             return replace(case, status="skipped", reason=OUT_OF_BUDGET)
         try:
@@ -53,14 +54,14 @@ def run(jobs: Sequence[Job], processes: int, deadline: float, log: Path) -> Gene
         return replace(case, checked=checked).concluded(measurements)
 
     with contextlib.ExitStack() as stack:
-        lanes = [
+        pairs = [
             (
                 stack.enter_context(Remote(Compiler, quiet | {"TRITON_INTERPRET": "0"}, log)),
                 stack.enter_context(Remote(Checker, quiet | {"TRITON_INTERPRET": "1"}, log)),
             )
             for _ in range(processes)
         ]
-        yield from each(lanes, jobs, work)
+        yield from each(pairs, jobs, work)
 
 
 class Compiler:

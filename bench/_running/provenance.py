@@ -19,7 +19,7 @@ import triton
 
 import tritonops
 
-from ._results import Run
+from .._results.records import Run
 
 LIBRARY = Path(tritonops.__file__).parent
 

@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from tritonops._integration.definition import Family
 
-from ._results import RIVALS, Case, Measurement, Results, ResultsError, encoded
+from .records import RIVALS, Case, Measurement, Results, ResultsError, encoded
 
 # Between attempts of the same second, the worse outcome stands.
 _OUTCOMES = ("pending", "skipped", "ok", "failed", "wrong")

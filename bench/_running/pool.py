@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from tritonops._tuning.worker import Worker, WorkerError
 
-Lane = TypeVar("Lane")
+Helper = TypeVar("Helper")
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -71,20 +71,22 @@ def _invoke(make: Callable[[], Any], log: Path, method: str, args: tuple[Any, ..
         raise
 
 
-def each(lanes: Sequence[Lane], items: Sequence[Item], work: Callable[[Lane, Item], Outcome]) -> Iterator[Outcome]:
-    """Hands the items, in order, to whichever lane is free, and yields the outcomes as they come."""
-    free: SimpleQueue[Lane] = SimpleQueue()
-    for lane in lanes:
-        free.put(lane)
+def each(
+    helpers: Sequence[Helper], items: Sequence[Item], work: Callable[[Helper, Item], Outcome]
+) -> Iterator[Outcome]:
+    """Hands the items, in order, to whichever helper is free, and yields the outcomes as they come."""
+    free: SimpleQueue[Helper] = SimpleQueue()
+    for helper in helpers:
+        free.put(helper)
 
     def job(item: Item) -> Outcome:
-        lane = free.get()
+        helper = free.get()
         try:
-            return work(lane, item)
+            return work(helper, item)
         finally:
-            free.put(lane)
+            free.put(helper)
 
-    threads = ThreadPoolExecutor(len(lanes))
+    threads = ThreadPoolExecutor(len(helpers))
     try:
         for future in as_completed([threads.submit(job, item) for item in items]):
             yield future.result()

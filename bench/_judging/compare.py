@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._results import OURS, Case, Results, ResultsError
-from ._tables import Cell, Table
+from .._results.records import OURS, Case, Results, ResultsError
 
 _FAULTS = ("wrong", "failed")
 
@@ -30,16 +29,6 @@ class Comparison:
     @property
     def regressions(self) -> int:
         return len({change.case for change in self.changes if change.worse})
-
-    def table(self) -> Table:
-        rows = [
-            [
-                *map(Cell, (change.case, change.subject, change.old, change.new, change.amount)),
-                Cell("worse", tone="bad") if change.worse else Cell("better", tone="good"),
-            ]
-            for change in sorted(self.changes, key=lambda change: not change.worse)
-        ]
-        return Table("Changes", ["Case", "What", "Old", "New", "Change", ""], rows)
 
 
 def compare(old: Results, new: Results, threshold: float, across_devices: bool = False) -> Comparison:

@@ -14,8 +14,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from . import _tables, _targets
-from ._results import COMPILE, COPY, EAGER, FLAGGEMS, LABELS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED, Case, Results
+from .._judging import targets
+from .._results.records import (
+    COMPILE,
+    COPY,
+    EAGER,
+    FLAGGEMS,
+    LABELS,
+    LIGER,
+    MAX_AUTOTUNE,
+    OURS,
+    RIVALS,
+    UNTUNED,
+    Case,
+    Results,
+)
+from . import tables
 
 _MAX_ROWS = 60  # of one chart: beyond that, the worst and the best half of so many
 _MAX_LABEL = 34
@@ -62,8 +76,8 @@ def draw(results: Results) -> dict[str, list[Chart]]:
 
 
 def _speed_ups(results: Results) -> Iterator[Chart]:
-    for family, members in _tables.by_family(results).items():
-        cases = [case for case, _ in _targets.ranked(members, lambda case: _targets.speed_up(case, *RIVALS))]
+    for family, members in tables.by_family(results).items():
+        cases = [case for case, _ in targets.ranked(members, lambda case: targets.speed_up(case, *RIVALS))]
         title = family.capitalize()
         if len(cases) > _MAX_ROWS:
             cases = cases[: _MAX_ROWS // 2] + cases[-_MAX_ROWS // 2 :]
@@ -72,7 +86,7 @@ def _speed_ups(results: Results) -> Iterator[Chart]:
             continue
         axes = _axes(height=1.1 + 0.19 * len(cases))
         for name in RIVALS:
-            if points := [(value, i) for i, case in enumerate(cases) if (value := _targets.speed_up(case, name))]:
+            if points := [(value, i) for i, case in enumerate(cases) if (value := targets.speed_up(case, name))]:
                 colour, marker = _LOOKS[name]
                 axes.plot(*zip(*points, strict=True), marker, color=colour, label=LABELS[name], markersize=5)
         axes.set_xscale("log", base=2)
@@ -87,11 +101,11 @@ def _speed_ups(results: Results) -> Iterator[Chart]:
 
 def _bandwidth(results: Results) -> Iterator[Chart]:
     """Without the ops that arithmetic limits."""
-    cases = [case for case in _targets.workloads(results) if case.plan and not case.plan.flops]
+    cases = [case for case in targets.workloads(results) if case.plan and not case.plan.flops]
     cases.sort(key=_megabytes)
     axes = _axes(height=4.2)
     for name in (COPY, EAGER, COMPILE, MAX_AUTOTUNE, OURS):
-        _plot_bandwidth(axes, cases, name, _megabytes, _targets.bandwidth, joined=name == COPY)
+        _plot_bandwidth(axes, cases, name, _megabytes, targets.bandwidth, joined=name == COPY)
     if axes.lines:
         axes.set(xscale="log", xlabel="MB that the call must move", ylabel="TB/s", ylim=(0, None))
         axes.xaxis.set_major_formatter(_PLAIN)
@@ -125,7 +139,7 @@ def _sweeps(results: Results) -> Iterator[Chart]:
 
 def _single_pass_bandwidth(case: Case, name: str) -> float | None:
     """Crediting a second read, as the floor does, would hide the very cliff that a sweep is there to show."""
-    credited = _targets.bandwidth(case, name)
+    credited = targets.bandwidth(case, name)
     if not credited or not case.plan or name == COPY:
         return credited
     return credited * case.plan.operand_bytes / case.plan.floor_bytes

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tritonops._compat import inductor_benchmarker
+
 
 class Turns:
     def __init__(self, lock: Path) -> None:
@@ -24,7 +26,6 @@ class Turns:
 
     def include_inductor(self) -> None:
         """Its autotuner would otherwise choose kernels by times that the other processes spoil."""
-        from torch._inductor.runtime.benchmarking import benchmarker  # takes seconds, so only when it is a rival
-
+        benchmarker = inductor_benchmarker()
         for method in ("benchmark", "benchmark_gpu"):
             setattr(benchmarker, method, self.alone()(getattr(benchmarker, method)))

@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 from tritonops._integration.definition import Family
 
-from ._results import COMPILE, COPY, EAGER, MAX_AUTOTUNE, OURS, UNTUNED, Case, Results
+from .._results.records import COMPILE, COPY, EAGER, MAX_AUTOTUNE, OURS, UNTUNED, Case, Results
 
 LARGE_BYTES = 64_000_000
 TINY_BYTES = 1_000_000

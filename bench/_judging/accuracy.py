@@ -1,4 +1,4 @@
-"""What timed and untimed runs both find out about a case: its plan and machine code, and whether a result is right."""
+"""Whether an implementation's results are right."""
 
 from __future__ import annotations
 
@@ -9,35 +9,13 @@ from typing import Any
 
 import torch
 
-from tritonops._core.schedule import Launch
-from tritonops._runtime.launch import compile_launch
 from tritonops._runtime.planning import Request
-from tritonops._testing.machine_code import Code
 from tritonops._tuning.accuracy import Expected
 
-from ._floor import floor_bytes
-from ._results import Kernel, Measurement, Plan
+from .._results.records import Measurement
 
 # A rival rounds after each of its steps, where tritonops rounds once. A wrong formula is off by far more than this.
 ROUNDING_ALLOWANCE = 16
-
-
-def plan_of(request: Request, l2_bytes: int) -> Plan:
-    """Compiles the launches for Triton's active driver."""
-    config, source = request.choice()
-    schedule = request.schedule(config)
-    return Plan(
-        config=str(config),
-        source=source,
-        untuned_config=str(request.candidates()[0]),
-        kernels=[_kernel(launch, request.target.shared_memory) for launch in schedule.launches],
-        input_bytes=_input_bytes(request),
-        operand_bytes=request.bytes_moved(),
-        floor_bytes=floor_bytes(request, l2_bytes),
-        bytes_moved=request.bytes_moved(schedule),
-        scratch_bytes=schedule.scratch_bytes,
-        flops=getattr(request.problem, "flops", None),
-    )
 
 
 class Judge:
@@ -74,16 +52,3 @@ def poisoned() -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-def _input_bytes(request: Request) -> int:
-    return next(iter(request.given.values())).nbytes
-
-
-def _kernel(launch: Launch, shared_memory: int) -> Kernel:
-    code = Code.of(compile_launch(launch))
-    if code.shared_memory > shared_memory:
-        raise RuntimeError(f"{launch.name} needs {code.shared_memory} bytes of shared memory, of {shared_memory}")
-    loads = code.loads
-    usual = max(loads, key=lambda bits: bits * loads[bits], default=None)
-    return Kernel(launch.name, launch.programs, launch.options["num_warps"], code.registers, code.spilled, usual)

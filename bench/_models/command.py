@@ -23,12 +23,14 @@ from rich.table import Table
 from tritonops._configs import store
 from tritonops._tuning.worker import Worker, WorkerError
 
-from ._cases import OUT_OF_BUDGET
-from ._model_variants import BACKEND, BOTH, COMPILED, EAGER, PATCHED, build, measure, prepare
-from ._options import positive
-from ._provenance import this_run
-from ._results import printable, write
-from ._zoo import MODELS
+from .._cases.jobs import OUT_OF_BUDGET
+from .._options import positive
+from .._reporting.terminal import open_console
+from .._results.records import printable
+from .._results.storage import write
+from .._running.provenance import this_run
+from .variants import BACKEND, BOTH, COMPILED, EAGER, PATCHED, build, measure, prepare
+from .zoo import MODELS
 
 FILE, VERSION = "models.json", 1
 
@@ -36,7 +38,6 @@ FILE, VERSION = "models.json", 1
 _TIMED = ((EAGER, PATCHED), (COMPILED,), (BACKEND,), (BOTH,))
 _UNTIMED = ((EAGER, PATCHED, BACKEND, BOTH),)
 _TIMEOUT = 420
-_WIDTH_OF_LOGS = 140
 _OUT_OF_BUDGET = {"status": "skipped", "note": OUT_OF_BUDGET}
 _LOST = {"status": "skipped", "note": "its process ended over another variant"}
 
@@ -61,9 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     deadline, timed = time.monotonic() + options.budget, torch.cuda.is_available() and not options.untimed
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _WIDTH_OF_LOGS
+    console = open_console()
     options.out.mkdir(parents=True, exist_ok=True)
     names = list(dict.fromkeys(options.model or MODELS))
     missing = {name: MODELS[name].package for name in names if not importlib.util.find_spec(MODELS[name].package)}

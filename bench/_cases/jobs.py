@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tritonops._integration.operator import OPERATORS
 from tritonops._tuning.workloads import TensorSpec, Workload, parse
 
-from ._results import Case
+from .._results.records import Case
 
 OUT_OF_BUDGET = "the time budget ran out"
 OUT_OF_MEMORY = "too large for the device's free memory"
@@ -47,7 +47,7 @@ def spelled(workload: Workload) -> str:
     return f"{workload.op}({', '.join([spell(workload.input), *args])})"
 
 
-def sweeps(pattern: re.Pattern[str]) -> list[Job]:
+def sweep_jobs(pattern: re.Pattern[str]) -> list[Job]:
     return [
         Job.of(parse(case), series, position)
         for series, position, case in _sweep_points()

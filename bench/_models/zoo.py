@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _vae
+from . import vae
 
 Built = tuple[nn.Module, Tensor]
 
@@ -39,8 +39,8 @@ def _convnext_v2(small: bool) -> Built:
 def _plain_vae_decoder(small: bool) -> Built:
     """From a latent to one 1024 x 1024 image, as for SDXL."""
     if small:
-        return _vae.decoder((16, 8), blocks=1, groups=4), torch.randn(1, 4, 6, 6)
-    return _vae.decoder((512, 512, 256, 128), blocks=3, groups=32), torch.randn(1, 4, 128, 128)
+        return vae.decoder((16, 8), blocks=1, groups=4), torch.randn(1, 4, 6, 6)
+    return vae.decoder((512, 512, 256, 128), blocks=3, groups=32), torch.randn(1, 4, 128, 128)
 
 
 def _vae_decoder(small: bool) -> Built:

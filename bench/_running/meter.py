@@ -12,7 +12,7 @@ import torch
 from tritonops._core.geometry import clamp
 from tritonops._tuning import timing as _timing
 
-from ._results import Device, Time
+from .._results.records import Device, Time
 
 _WALL_BATCH_US = 2000
 _WALL_BATCHES = 9

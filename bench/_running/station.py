@@ -17,13 +17,14 @@ from tritonops._integration.operator import OPERATORS
 from tritonops._runtime.planning import Arguments
 from tritonops._tuning.workloads import Workload
 
-from . import _rivals
-from ._cases import OUT_OF_MEMORY
-from ._eager import Formula, NotApplicable
-from ._inspection import Judge, plan_of, poisoned
-from ._meter import Meter
-from ._results import COPY, EAGER, FLAGGEMS, RIVALS, UNTUNED, Measurement, Plan
-from ._turns import Turns
+from .._cases import implementations
+from .._cases.eager import Formula, NotApplicable
+from .._cases.jobs import OUT_OF_MEMORY
+from .._judging.accuracy import Judge, poisoned
+from .._results.records import COPY, EAGER, FLAGGEMS, RIVALS, UNTUNED, Measurement, Plan
+from .meter import Meter
+from .static import plan_of
+from .turns import Turns
 
 _LEFT_OVER = 256 << 20  # bytes that are worth a collection, which takes a good part of a second
 
@@ -63,7 +64,7 @@ class Station:
         function, arguments = self._function(workload, name), self._inputs(workload)
         # cuDNN and FlagGems choose kernels by measuring, anywhere within a first call.
         turn = self._turns.alone() if name in (EAGER, FLAGGEMS) else contextlib.nullcontext()
-        with _rivals.active(name, workload), _rivals.requiring_own_kernels(name), turn:
+        with implementations.active(name, workload), implementations.requiring_own_kernels(name), turn:
             self._meter.synchronize()
             start = time.perf_counter() - self._turns.waited
             function(**arguments)
@@ -82,7 +83,7 @@ class Station:
         function, arguments = self._function(workload, name), self._inputs(workload)
         if self._judge is None:
             self._judge = Judge(OPERATORS[workload.op].definition.request((), arguments))
-        with _rivals.active(name, workload):
+        with implementations.active(name, workload):
             measured = self._judge.check(functools.partial(function, **arguments), rival=name in RIVALS)
             if measured.status != "wrong":
                 measured.extra_bytes = meter.extra_memory(function, arguments)
@@ -113,7 +114,7 @@ class Station:
         if name in RIVALS:
             self._load_libraries(name)
         if (workload.name, name) not in self._functions:
-            self._functions[workload.name, name] = _rivals.build(name, workload)
+            self._functions[workload.name, name] = implementations.build(name, workload)
         return self._functions[workload.name, name]
 
     def _load_libraries(self, rival: str) -> None:
@@ -122,7 +123,7 @@ class Station:
         if not self._has_cudnn:
             self._has_cudnn = True
             F.batch_norm(F.conv2d(image, image), None, None, training=True)
-        if rival in _rivals.COMPILE_MODES and not self._has_inductor:
+        if rival in implementations.COMPILE_MODES and not self._has_inductor:
             self._has_inductor = True
             self._turns.include_inductor()
-            _rivals.compiled(torch.neg, "default")(input=image)
+            implementations.compiled(torch.neg, "default")(input=image)

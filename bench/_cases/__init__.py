@@ -1,0 +1,1 @@
+"""What there is to run: the calls, and each implementation of them."""

@@ -1,0 +1,1 @@
+"""What is right, and what is fast enough."""

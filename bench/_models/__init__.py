@@ -1,0 +1,1 @@
+"""`tritonops-bench models`."""

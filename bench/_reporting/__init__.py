@@ -1,0 +1,1 @@
+"""Results for people: tables, charts, a page and the terminal."""

@@ -1,0 +1,1 @@
+"""Runs the cases, with a GPU or without one."""
