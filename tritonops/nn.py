@@ -1,7 +1,7 @@
 """torch.nn's norm and pooling modules on the kernels, and three that torch lacks.
 
-Each takes its base class's arguments plus `activation=`, and has the same `state_dict`. While autograd is recording
-for a module it uses PyTorch, and warns once.
+Each takes its base class's arguments plus `activation=`, and has the same `state_dict`. Its `forward` takes the fused
+operands of its op by keyword. While autograd is recording for a module it uses PyTorch, and warns once.
 """
 
 from __future__ import annotations
@@ -15,14 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._core.activation import Activation, parse_activation
+from ._core.fused import EPILOGUE, PROLOGUE
 from ._integration.operator import OPERATORS
 from ._integration.schema import Ints
 from ._kernels.common.epilogue import accumulator
 from ._ops.checks import dimensions
-from ._ops.forwards import FORWARDS, OnKernels, kernel
+from ._ops.forwards import FORWARDS, OnKernels, kernel, own_copy
 from ._patch.fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
 from ._reference import norms as reference
-from ._reference.fused import activate
+from ._reference.fused import activate, take_steps
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -58,10 +59,15 @@ __all__ = [
     "RMSNorm",
 ]
 
+# What `forward` takes by keyword, where the op does. Destinations are left out, since training could not honour them.
+_OPERANDS = (*PROLOGUE, "pre_activation", "return_sum", *EPILOGUE, "post_mul_offset")
+
 
 class _OnKernels(OnKernels):
     _op: str
     _forward: Callable[..., Any]
+    _fuses_activation: bool
+    _operands: tuple[str, ...]
 
     def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
         parse_activation(activation)
@@ -71,24 +77,43 @@ class _OnKernels(OnKernels):
 
     def __init_subclass__(cls) -> None:
         base = cls.__bases__[-1]
-        if cls.__module__ == __name__ and base in FORWARDS and base.__name__ == cls.__name__:
+        if cls.__module__ != __name__ or cls.__name__.startswith("_"):
+            return
+        if base in FORWARDS and base.__name__ == cls.__name__:
             cls._op, cls._forward = FORWARDS[base][0], staticmethod(FORWARDS[base][1])
             cls.__doc__ = f"`torch.nn.{base.__name__}` on the kernels, followed by `activation`."
             cls.__init__ = _constructor(cls, base)  # type: ignore[method-assign]
+        parameters = OPERATORS[cls._op].definition.signature.parameters
+        cls._fuses_activation = "activation" in parameters
+        cls._operands = tuple(name for name in _OPERANDS if name in parameters)
+        if "forward" not in vars(cls):
+            cls.forward = _own_forward(cls, base, [parameters[name] for name in cls._operands])  # type: ignore[method-assign]
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (onnx := is_exporting_onnx()) or needs_derivatives(self, input):
-            if not onnx:
-                warn_once(self._warned, self, RECORDING)
-            result = self._with_torch(input, *args, **kwargs)
-            if isinstance(result, tuple):  # values and indices
-                return activate(result[0], self.activation), result[1]
-            return activate(result, self.activation)
+        if is_exporting_onnx():
+            return self._unfused(input, args, kwargs)
+        if needs_derivatives(self, input, *kwargs.values()):
+            warn_once(self._warned, self, RECORDING)
+            return self._unfused(input, args, kwargs)
         if self.activation is None:
             return self._forward(self, input, *args, **kwargs)
-        if "activation" in OPERATORS[self._op].definition.spellings:
+        if self._fuses_activation:
             return self._forward(self, input, *args, **kwargs, activation=self.activation)
         return kernel("activate")(self._forward(self, input, *args, **kwargs), self.activation)
+
+    def _unfused(self, input: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The same steps in PyTorch, with the dtypes that the op gives."""
+        given = {name: kwargs[name] for name in self._operands if kwargs.get(name) is not None}
+        others = {name: value for name, value in kwargs.items() if name not in self._operands}
+        if given.get("post_mul_offset"):
+            given["post_mul"] = given["post_mul"] + given["post_mul_offset"]
+        is_summed = "return_sum" in self._operands and "pre_add" in given
+        dtype = torch.result_type(input, given["pre_add"]) if is_summed else input.dtype
+        s = activate(take_steps(input, PROLOGUE, given), given.get("pre_activation")).to(dtype)
+        result = self._with_torch(s, *args, **others)
+        y, *indices = result if isinstance(result, tuple) else (result,)
+        y = activate(take_steps(y, EPILOGUE, given), self.activation).to(y.dtype)
+        return (y, s) if given.get("return_sum") else (y, *indices) if indices else y
 
     def _with_torch(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return super().forward(input, *args, **kwargs)
@@ -110,6 +135,15 @@ def _constructor(cls: type[_OnKernels], base: type[nn.Module]) -> Any:
     activation = inspect.Parameter("activation", inspect.Parameter.KEYWORD_ONLY, default=None)
     __init__.__signature__ = signature.replace(parameters=[*signature.parameters.values(), activation])  # type: ignore[attr-defined]
     return __init__
+
+
+def _own_forward(cls: type[_OnKernels], base: type[nn.Module], operands: list[inspect.Parameter]) -> Any:
+    """The shared one, under a signature that names what this class takes."""
+    forward = own_copy(_OnKernels.forward, cls)
+    fixed = list(inspect.signature(forward).parameters.values())[:2]
+    further = list(inspect.signature(base.forward).parameters.values())[2:] if base in FORWARDS else []
+    forward.__signature__ = inspect.Signature([*fixed, *further, *operands])
+    return forward
 
 
 def _keep_being_called(module: nn.Module, args: Any) -> None:

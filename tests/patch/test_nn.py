@@ -83,6 +83,45 @@ def test_training_uses_torch_and_warns_once(name):
     torch.testing.assert_close(got, want, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore:tritonops")
+@pytest.mark.parametrize("name", ["RMSNorm", "GroupNorm", "BatchNorm2d", "InstanceNorm1d"])
+def test_a_norm_takes_fused_operands_in_inference_and_training(name):
+    theirs, ours, x = pair(name, activation="silu")
+    x = x[0] if name == "InstanceNorm1d" else x  # unbatched
+    operands = {key: torch.randn_like(x) for key in ("pre_bias", "pre_mul", "pre_add", "post_mul", "post_add")}
+    a, b, c, d, e = (operand.requires_grad_() for operand in operands.values())
+    want = F.silu(theirs(s := (x + a) * b + c) * (1 + d) + e), s
+    options = operands | {"post_mul_offset": 1.0, "return_sum": True}
+    assert set(inspect.signature(ours.forward).parameters) == {"input", *options}
+    with torch.no_grad(), calls() as seen:
+        agree(ours(x, **options), want)
+    assert len(seen) == 1
+    got = ours.requires_grad_(False)(x, **options)  # the operands alone ask for gradients
+    agree(got, want)
+    agree(*(torch.autograd.grad(y.sum() + s.sum(), (a, b, c, d, e)) for y, s in (got, want)))
+
+
+@pytest.mark.filterwarnings("ignore:tritonops")
+@pytest.mark.parametrize("recording", [False, True])
+def test_a_pool_takes_fused_operands(recording):
+    x, scale = torch.randn(2, 3, 4, 6, device=DEVICE), torch.randn(3, 1, 1, device=DEVICE, requires_grad=True)
+    pool = tritonops.nn.MaxPool2d(2, return_indices=True, activation="sigmoid")
+    with torch.set_grad_enabled(recording), calls() as seen:
+        got = pool(x, pre_mul=scale, pre_add=x, pre_activation="tanh")
+    values, indices = F.max_pool2d((x * scale + x).tanh(), 2, return_indices=True)
+    agree(got, (values.sigmoid(), indices))
+    assert got[0].requires_grad == recording and len(seen) == (not recording)
+
+
+def test_classes_do_not_share_dynamos_recompile_limit():
+    torch.compiler.reset()
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1):
+        for name in ("LayerNorm", "RMSNorm"):
+            theirs, ours, x = pair(name)
+            agree(torch.compile(ours, backend="eager", fullgraph=True)(x), theirs(x))
+    torch.compiler.reset()
+
+
 def test_frozen_module_uses_the_kernels_with_grad_enabled():
     _, ours, x = pair("LayerNorm")
     with calls() as seen:

@@ -38,9 +38,7 @@ def _functionalize(op: CustomOp, mode: Any, overload: Any, types: Any, fields: S
         dtypes = [value.dtype for value in arguments.values() if isinstance(value, Tensor)]
         dtypes += [result.dtype for result in call.results]
         values = call.reference(torch.float64 if torch.float64 in dtypes else torch.float32)
-        made = {
-            slot: _like(result, value) for slot, result, value in zip(call.slots, call.results, values, strict=True)
-        }
+        made = dict(zip(call.slots, map(_like, call.results, values), strict=True))
         for slot in [slot for slot in made if slot in arguments]:  # `out` or `sum_out`
             arguments[slot].copy_(made.pop(slot))
     results = list(made.values())

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
+from .._integration.definition import Definition
 from .._integration.operator import OPERATORS
+from .layers import products  # noqa: F401  # importing these defines the ops that modules call
+from .norm import lrn, norms, response, tracked  # noqa: F401
+from .pool import adaptive, sliding, unpooling  # noqa: F401
+
+ABSENT = "<no such attribute>"
+TENSORS = ("running_mean", "running_var", "weight", "bias")  # all that torch's modules hand to an op
 
 
 class OnKernels(nn.Module):
@@ -28,102 +35,60 @@ def own_copy(forward: Any, cls: type) -> Any:
     return copy
 
 
-def layer_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
-    return kernel("layer_norm")(input, m.normalized_shape, m.weight, m.bias, m.eps, **fused)
+def attribute(module: Any, name: str) -> Any:
+    """`getattr`, which reaches a parameter only after a failed lookup and so takes several times as long."""
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._buffers[name] if name in module._buffers else getattr(module, name, ABSENT)
 
 
-def rms_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
-    return kernel("rms_norm")(input, m.normalized_shape, m.weight, m.eps, **fused)
+def by_signature(op: str, names: Sequence[str], m: Any, input: Tensor, **fused: Any) -> Any:
+    """Most of torch's modules keep each argument of their function in an attribute of the same name."""
+    return kernel(op)(input, *[attribute(m, name) for name in names], **fused)
 
 
-def group_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
-    return kernel("group_norm")(input, m.num_groups, m.weight, m.bias, m.eps, **fused)
-
-
-def batch_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
+def batch_norm(m: Any, input: Tensor, **fused: Any) -> Any:
     m._check_input_dim(input)
-    mean, var, momentum = m.running_mean, m.running_var, m.momentum or 0.0
+    mean, var, weight, bias = [attribute(m, name) for name in TENSORS]
+    momentum = m.momentum or 0.0
     batches = m.num_batches_tracked if m.training and m.track_running_stats else None
     if m.training and not m.track_running_stats:
         mean = var = None
     elif batches is not None and m.momentum is None:  # a plain average over all batches so far
         momentum = 1 / (float(batches) + 1)
     training = m.training or (mean is None and var is None)
-    result = kernel("batch_norm")(input, mean, var, m.weight, m.bias, training, momentum, m.eps, **fused)
+    result = kernel("batch_norm")(input, mean, var, weight, bias, training, momentum, m.eps, **fused)
     if batches is not None:  # only now: if the op refuses, PyTorch takes the call and counts it
         batches.add_(1)
     return result
 
 
-def instance_norm(m: Any, input: Tensor, **fused: Any) -> Tensor:
+def instance_norm(m: Any, input: Tensor, **fused: Any) -> Any:
     m._check_input_dim(input)
     if input.dim() == m._get_no_batch_dim():
-        return instance_norm(m, input.unsqueeze(0), **fused).squeeze(0)
+        result = instance_norm(m, input.unsqueeze(0), **fused)
+        return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
     if m.affine and input.shape[1] != m.num_features:
         raise ValueError(f"input must have num_features={m.num_features} channels, got shape {tuple(input.shape)}")
     own = m.training or not m.track_running_stats
-    statistics = (m.running_mean, m.running_var)
-    return kernel("instance_norm")(input, *statistics, m.weight, m.bias, own, m.momentum or 0.0, m.eps, **fused)
-
-
-def local_response_norm(m: Any, input: Tensor) -> Tensor:
-    return kernel("local_response_norm")(input, m.size, m.alpha, m.beta, m.k)
-
-
-def max_pool(op: str, m: Any, input: Tensor, **fused: Any) -> Any:
-    flags = {"ceil_mode": m.ceil_mode, "return_indices": m.return_indices}
-    return kernel(op)(input, m.kernel_size, m.stride, m.padding, m.dilation, **flags, **fused)
-
-
-def avg_pool(op: str, m: Any, input: Tensor, **fused: Any) -> Tensor:
-    divisor = () if op == "avg_pool1d" else (m.divisor_override,)
-    return kernel(op)(input, m.kernel_size, m.stride, m.padding, m.ceil_mode, m.count_include_pad, *divisor, **fused)
-
-
-def adaptive_max_pool(op: str, m: Any, input: Tensor, **fused: Any) -> Any:
-    return kernel(op)(input, m.output_size, m.return_indices, **fused)
-
-
-def adaptive_avg_pool(op: str, m: Any, input: Tensor, **fused: Any) -> Tensor:
-    return kernel(op)(input, m.output_size, **fused)
-
-
-def lp_pool(op: str, m: Any, input: Tensor) -> Tensor:
-    return kernel(op)(input, float(m.norm_type), m.kernel_size, m.stride, m.ceil_mode)
+    tensors = [attribute(m, name) for name in TENSORS]
+    return kernel("instance_norm")(input, *tensors, own, m.momentum or 0.0, m.eps, **fused)
 
 
 def max_unpool(op: str, m: Any, input: Tensor, indices: Tensor, output_size: Any = None) -> Tensor:
     return kernel(op)(input, indices, m.kernel_size, m.stride, m.padding, output_size)
 
 
-def linear(m: Any, input: Tensor) -> Tensor:
-    return kernel("linear")(input, m.weight, m.bias)
+def _forward_of(definition: Definition) -> Callable[..., Any]:
+    if "indices" in definition.names:
+        return functools.partial(max_unpool, definition.name)
+    return functools.partial(by_signature, definition.name, tuple(definition.positional[1:]))
 
 
-def conv2d(m: Any, input: Tensor) -> Tensor:
-    return kernel("conv2d")(input, m.weight, m.bias, m.stride, m.padding, m.dilation, m.groups)
-
-
+_DEFINITIONS = [op.definition for op in OPERATORS.values()]
 # By class: the op's name, and the forward.
 FORWARDS: dict[type[nn.Module], tuple[str, Callable[..., Any]]] = {
-    nn.LayerNorm: ("layer_norm", layer_norm),
-    nn.RMSNorm: ("rms_norm", rms_norm),
-    nn.GroupNorm: ("group_norm", group_norm),
-    nn.LocalResponseNorm: ("local_response_norm", local_response_norm),
-    nn.Linear: ("linear", linear),
-    nn.Conv2d: ("conv2d", conv2d),
+    **{each.facts.module: (each.name, _forward_of(each)) for each in _DEFINITIONS if each.facts.module},
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), ("batch_norm", batch_norm)),
+    **dict.fromkeys((nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d), ("instance_norm", instance_norm)),
 }
-_POOLS: dict[str, Callable[..., Any]] = {
-    "MaxPool": max_pool,
-    "AvgPool": avg_pool,
-    "AdaptiveMaxPool": adaptive_max_pool,
-    "AdaptiveAvgPool": adaptive_avg_pool,
-    "LPPool": lp_pool,
-    "MaxUnpool": max_unpool,
-}
-for _rank in ("1d", "2d", "3d"):
-    FORWARDS[getattr(nn, f"BatchNorm{_rank}")] = ("batch_norm", batch_norm)
-    FORWARDS[getattr(nn, f"InstanceNorm{_rank}")] = ("instance_norm", instance_norm)
-    for _name, _forward in _POOLS.items():
-        _op = _forward.__name__ + _rank
-        FORWARDS[getattr(nn, _name + _rank)] = (_op, functools.partial(_forward, _op))

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from .._ops.forwards import FORWARDS
+from .._integration.operator import OPERATORS
+from .._ops.forwards import FORWARDS, TENSORS
 from . import code, probe
 from .premises import Unverified
 from .recipes import Recipe, Stock, Variant
@@ -50,5 +51,6 @@ class Chooser:
 def _stock(cls: type[nn.Module], keep_channels_last: bool) -> Stock | None:
     for base, (op, _) in FORWARDS.items():
         if issubclass(cls, base) and all(getattr(cls, m, None) is getattr(base, m, None) for m in _METHODS):
-            return Stock(op, keep_channels_last, code.premises_of(cls))
+            tensors = tuple(name for name in TENSORS if name in OPERATORS[op].definition.names)
+            return Stock(op, keep_channels_last, code.premises_of(cls), tensors)
     return None

@@ -7,19 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-ABSENT = "<no such attribute>"
+from .._ops.forwards import ABSENT, attribute
+
 PLAIN = (bool, int, float, str, type(None))
 
 
 class Unverified(Exception):
     """Says why a module is left alone."""
-
-
-def attribute(module: Any, name: str) -> Any:
-    """`getattr`, which reaches a parameter only after a failed lookup and so takes five times as long."""
-    if name in module._parameters:
-        return module._parameters[name]
-    return module._buffers[name] if name in module._buffers else getattr(module, name, ABSENT)
 
 
 @dataclass(frozen=True, eq=False)

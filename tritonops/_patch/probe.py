@@ -22,8 +22,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._integration.operator import OPERATORS
+from .._ops.forwards import ABSENT, attribute
 from . import code, layouts, tails
-from .premises import ABSENT, PLAIN, Premises, Unverified, attribute
+from .premises import PLAIN, Premises, Unverified
 from .recipes import LAYOUTS, STATISTICS, Formula, Variant
 
 _ARITHMETIC = frozenset({

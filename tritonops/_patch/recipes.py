@@ -16,9 +16,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core.activation import Activation
 from .._ops.checks import FLOATS
-from .._ops.forwards import FORWARDS, kernel
+from .._ops.forwards import FORWARDS, attribute, kernel
 from . import layouts, tails
-from .premises import Premises, attribute
+from .premises import Premises
 
 STATISTICS = ("running_mean", "running_var")
 _FORWARDS = dict(FORWARDS.values())
@@ -26,11 +26,6 @@ _MAY_STAY_CHANNELS_LAST = ("group_norm", "instance_norm")
 # Where a batch norm's result lies then depends on whether torch picks cuDNN.
 _PERMUTED = "the strides of torch's own result cannot be foreseen for a permuted input"
 _DEPENDS_ON_DATA = "a size that depends on data leaves the layout of its result open"
-_TENSORS_OF = {
-    "rms_norm": ("weight",),
-    **dict.fromkeys(("layer_norm", "group_norm", "linear", "conv2d"), ("weight", "bias")),
-    **dict.fromkeys(("batch_norm", "instance_norm"), ("weight", "bias", *STATISTICS)),
-}
 
 LAYOUTS = {
     layout.__name__: layout
@@ -62,12 +57,13 @@ class Stock:
     op: str
     keep_channels_last: bool
     premises: Premises | None = None
+    tensors: tuple[str, ...] = ()  # that the op reads
 
     def describe(self, module: nn.Module) -> str:
         return self.op
 
     def operands(self, module: nn.Module) -> list[Any]:
-        return [tensor for name in _TENSORS_OF.get(self.op, ()) if (tensor := attribute(module, name)) is not None]
+        return [tensor for name in self.tensors if (tensor := attribute(module, name)) is not None]
 
     def obstacle(self, module: nn.Module, x: Tensor, more_arguments: bool) -> str | None:
         if reason := _changed(self.premises, module) or _unfit(self.operands(module)):
