@@ -96,6 +96,17 @@ class ScaledNorm(LlamaNorm):
         return super().forward(x) * self._square(self.gain)
 
 
+def enclosing(factor):
+    class EnclosedNorm(LlamaNorm):
+        def forward(self, x):
+            return LlamaNorm.forward(self, x) * factor
+
+    return EnclosedNorm, EnclosedNorm.forward.__closure__[0]
+
+
+EnclosedNorm, FACTOR = enclosing(1)
+
+
 class LiteralNorm(LlamaNorm):
     def forward(self, x):
         return F.rms_norm(x, (8,), self.weight, 1e-2)
@@ -136,8 +147,9 @@ CHANGES = {
     "integers": (LlamaNorm, assign(weight=nn.Parameter(ramp().int(), False)), "its parameters are not"),
     "a padding mode": (lambda n: nn.Conv2d(n, n, 1, padding=1), assign(padding_mode="reflect"), "padding_mode"),
 }
-# Dynamo does not follow all of these even in a module that is not patched.
+# A compiled graph is not guarded against these.
 EAGER_CHANGES = {
+    "a closure": (EnclosedNorm, lambda m, mp: mp.setattr(FACTOR, "cell_contents", 2), "has changed"),
     "torch's function": (GROUPS, wrap(F, "group_norm"), "group_norm has changed"),
     "a variant's function": (WideLayerNorm, wrap(F, "layer_norm"), "layer_norm has changed"),
     "float8": (WideLayerNorm, to_float8, "its parameters are not"),
@@ -173,6 +185,16 @@ def test_a_change_after_patching(name, monkeypatch):
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_after_compiling(name, monkeypatch):
     check_change(name, monkeypatch, lambda twin: torch.compile(lambda x: twin(x), backend="eager", fullgraph=True))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_closure_is_checked_when_a_graph_is_compiled(factor, monkeypatch):
+    module, x = randomized(EnclosedNorm(8)), randn(*SHAPE)
+    twin = patched(module)
+    monkeypatch.setattr(FACTOR, "cell_contents", factor)
+    with our_warnings() as said, calls() as seen:
+        agree(torch.compile(twin, backend="eager", fullgraph=True)(x), module(x))
+    assert (len(seen), len(said)) == ((1, 0) if factor == 1 else (0, 1))
 
 
 def test_the_kernels_are_back_once_a_change_is_undone_or_patched_again(monkeypatch):
@@ -229,6 +251,23 @@ def test_a_weight_that_broadcasts_the_input():
     norm, x = randomized(LlamaNorm(8)), randn(4, 1)
     with pytest.warns(UserWarning, match="width"):
         agree(patched(norm)(x), norm(x))
+
+
+def test_a_plain_tensor_in_place_of_a_buffer_gets_its_gradient():
+    class FrozenNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gamma = nn.Buffer(ramp())
+
+        def forward(self, x):
+            return F.rms_norm(x, (8,), self.gamma, 1e-5)
+
+    norm, x = patched(FrozenNorm()), randn(4, 8)
+    del norm.gamma
+    norm.gamma = ramp().requires_grad_()
+    with torch.enable_grad(), pytest.warns(UserWarning, match="autograd is recording"):
+        norm(x).sum().backward()
+    agree(norm.gamma.grad, F.rms_norm(x, (8,), eps=1e-5).sum(0))
 
 
 def test_a_refused_batch_is_counted_once():

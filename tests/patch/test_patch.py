@@ -116,6 +116,21 @@ def test_variants_keep_values_strides_and_dtypes(name):
         same_or_refused(twin.bfloat16(), module.bfloat16(), x.to(dtype))
 
 
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_compile_whole_with_dynamic_shapes(name):
+    module, x = variant(name)
+    with calls() as seen:
+        agree(torch.compile(patched(module), backend="eager", fullgraph=True, dynamic=True)(x), module(x), strides=True)
+    assert len(seen) == 1
+
+
+def test_a_norm_over_dim_1_writes_its_result_where_torch_would():
+    module, x = variant("timm.layers:RmsNorm2d")
+    twin, written = patched(module), []
+    with calls(lambda request: written.append(request.arguments["out"])):
+        assert twin(x).data_ptr() == written[0].data_ptr()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*VARIANTS, *STOCK])
 def test_dtypes_under_autocast(name):
@@ -307,6 +322,8 @@ def test_vmap_and_tracing_use_torch():
     with pytest.warns(UserWarning, match="torch.func"):
         agree(torch.vmap(patched(norm))(x), norm(x))
     agree(torch.fx.symbolic_trace(nn.Sequential(patched(norm)))(x), norm(x))
+    with pytest.warns(UserWarning, match="not a tensor"):
+        agree(torch.fx.symbolic_trace(patched(norm))(x), norm(x))
 
 
 def test_skip_leaves_the_ops_that_it_names():

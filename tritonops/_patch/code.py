@@ -9,7 +9,7 @@ import dis
 import enum
 import inspect
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def premises_of(cls: type[nn.Module]) -> Premises:
     """Raises `Unverified` if the code has been tampered with, or has state that no premise could follow."""
     reader = _Reader(cls)
     reader.method(cls, "forward")
-    return Premises(tuple(reader.bindings.values()), tuple(reader.methods.items()))
+    return Premises(tuple(reader.bindings.values()), tuple(reader.cells), tuple(reader.methods.items()))
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -69,6 +69,7 @@ class _Reader:
     def __init__(self, cls: type[nn.Module]) -> None:
         self.cls = cls
         self.bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.cells: list[tuple[Any, int, Any]] = []
         self.methods: dict[str, Any] = {}
         self._read: set[FunctionType] = set()
 
@@ -102,35 +103,36 @@ class _Reader:
         if "type" in names or "__class__" in names:  # past the instance, where the probe would not see it
             self._members(self.cls, names)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            if not isinstance(default, PLAIN):
-                self._value(SimpleNamespace(default=default), "default", names, "a default argument")
+            self._follow(default, "a default argument", names)
         for name in sorted({each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}):
             if name in function.__globals__:
                 self._value(_Globals(function), name, names)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__":
-                self._value(cell, "cell_contents", names, name)
-            elif "super" in names:
-                for base in self.cls.__mro__[1:]:
-                    self._members(base, [name for name in names if _is_method(base, name)])
+        for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+            if cell == CellType():
+                raise Unverified(f"its forward uses {name}, which has no value yet")
+            if name != "__class__" and self._follow(cell.cell_contents, name, names):
+                self.cells.append((function, place, cell.cell_contents))
+        if "super" in names:
+            for base in self.cls.__mro__[1:]:
+                self._members(base, [name for name in names if _is_method(base, name)])
 
-    def _value(self, owner: Any, name: str, names: list[str], shown: str | None = None) -> None:
-        """`names` are those that may be looked up on the value in turn."""
-        value, key = getattr(owner, name), (id(vars(owner) if isinstance(owner, _Globals) else owner), name)
+    def _value(self, owner: Any, name: str, names: list[str]) -> None:
+        if self._follow(value := getattr(owner, name), name, names):
+            self.bindings[id(vars(owner) if isinstance(owner, _Globals) else owner), name] = (owner, name, value)
+
+    def _follow(self, value: Any, name: str, names: list[str]) -> bool:
+        """Whether the value itself is a premise. Of a module or class, the members in `names` are."""
         if isinstance(value, ModuleType):
-            return self._module(value, names, set())
-        if isinstance(value, type):
+            self._module(value, names, set())
+        elif isinstance(value, type):
             if issubclass(value, nn.Module) or not _is_given(value.__module__):
                 self._members(value, names)
-            return None
-        if type(value) is FunctionType:
+        elif type(value) is FunctionType:
             if not _is_given(value.__globals__.get("__name__")):
                 self._function(value)
         elif not isinstance(value, _IMMUTABLE) and not hasattr(value, "cache_info"):
-            kind = type(value).__name__
-            raise Unverified(f"its forward uses {shown or name}, a {kind}, whose effect cannot be checked")
-        self.bindings[key] = (owner, name, value)
-        return None
+            raise Unverified(f"its forward uses {name}, a {type(value).__name__}, whose effect cannot be checked")
+        return not isinstance(value, (ModuleType, type))
 
     def _members(self, cls: type, names: list[str]) -> None:
         for name in names:

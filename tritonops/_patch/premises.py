@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._compat import runs_at_trace_time
 from .._ops.forwards import ABSENT, attribute
 
 PLAIN = (bool, int, float, str, type(None))
@@ -16,11 +17,18 @@ class Unverified(Exception):
     """Says why a module is left alone."""
 
 
+@runs_at_trace_time
+def _encloses(function: Any, place: int, value: Any) -> bool:
+    """Dynamo cannot trace a look into a cell, so a compiled graph checks this once and is not guarded by it."""
+    return function.__closure__[place].cell_contents == value
+
+
 @dataclass(frozen=True, eq=False)
 class Premises:
     """Checked at every call, in code that Dynamo can trace, so that a compiled graph is guarded by them too."""
 
     bindings: tuple[tuple[Any, str, Any], ...] = ()  # outside the module: an owner, a name in it, and its value
+    cells: tuple[tuple[Any, int, Any], ...] = ()  # a function, a place in its closure, and the value there
     methods: tuple[tuple[str, Any], ...] = ()  # that `forward` calls on the module
     settings: tuple[tuple[str, Any], ...] = ()  # attributes and properties that are plain values, or absent
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # attributes that are tensors
@@ -30,6 +38,9 @@ class Premises:
         for owner, name, value in self.bindings:
             if getattr(owner, name, ABSENT) != value:
                 return name
+        for function, place, value in self.cells:
+            if not _encloses(function, place, value):
+                return "a variable of its closure"
         for name, method in self.methods:
             getattr(module, name)  # only this makes Dynamo guard against a later replacement on the instance
             if name in module.__dict__ or getattr(type(module), name) != method:

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from .._core.activation import Activation
-from .._ops.checks import FLOATS
 from .._ops.forwards import FORWARDS, attribute, kernel
 from . import layouts, tails
 from .premises import Premises
@@ -33,23 +32,6 @@ LAYOUTS = {
 }
 
 
-def _changed(premises: Premises | None, module: nn.Module) -> str | None:
-    if premises is None:
-        return "it could not be verified again when it was loaded"
-    name = premises.broken(module)
-    return None if name is None else f"{name} has changed since it was patched; patch the model again"
-
-
-def _unfit(operands: list[Any]) -> str | None:
-    """The op would refuse most of these itself, but under Dynamo that could not be caught."""
-    for tensor in operands:
-        # Export stands fake tensors in for the parameters, where Dynamo answers for the real ones.
-        plain = type(tensor) in (nn.Parameter, Tensor) or (is_compiling() and not is_dynamo_compiling())
-        if not plain or tensor.dtype not in FLOATS or tensor.layout != torch.strided:
-            return "its parameters are not plain, dense tensors of float16, bfloat16, float32 or float64"
-    return None
-
-
 @dataclass(frozen=True)
 class Stock:
     """For a module whose `forward` is torch's own."""
@@ -62,13 +44,8 @@ class Stock:
     def describe(self, module: nn.Module) -> str:
         return self.op
 
-    def operands(self, module: nn.Module) -> list[Any]:
-        return [tensor for name in self.tensors if (tensor := attribute(module, name)) is not None]
-
-    def obstacle(self, module: nn.Module, x: Tensor, more_arguments: bool) -> str | None:
-        if reason := _changed(self.premises, module) or _unfit(self.operands(module)):
-            return reason
-        if is_compiling() and layouts.is_unforeseeable(x, self._batch_dims(module, x)):
+    def obstacle(self, module: nn.Module, x: Tensor, more_arguments: bool, traced: bool) -> str | None:
+        if traced and layouts.is_unforeseeable(x, self._batch_dims(module, x)):
             return _DEPENDS_ON_DATA
         if self.op == "conv2d" and module.padding_mode != "zeros":
             return f"its padding_mode is {module.padding_mode}"
@@ -154,13 +131,8 @@ class Variant:
             words.append(f"+ {activation if isinstance(activation, str) else activation[0]}")
         return " ".join(words)
 
-    def operands(self, module: nn.Module) -> list[Any]:
-        return [attribute(module, name) for name in self.tensors]
-
-    def obstacle(self, module: Any, x: Tensor, more_arguments: bool) -> str | None:
+    def obstacle(self, module: Any, x: Tensor, more_arguments: bool, traced: bool) -> str | None:
         formula = self.formula
-        if reason := _changed(self.premises, module) or _unfit(self.operands(module)):
-            return reason
         if isinstance(formula.eps, str) and not isinstance(getattr(module, formula.eps, None), (float, int)):
             return f"its {formula.eps} is not a number"
         if more_arguments:
@@ -168,7 +140,7 @@ class Variant:
         if module.training and not self.in_training:
             return "it is in training mode"
         rows = formula.axis == -1 and formula.op != "global_response_norm"
-        if is_compiling() and layouts.is_unforeseeable(x, x.dim() - 1 if rows else 1):
+        if traced and layouts.is_unforeseeable(x, x.dim() - 1 if rows else 1):
             return _DEPENDS_ON_DATA
         if x.dim() not in self.ranks or (self.channels is not None and x.shape[formula.axis] != self.channels):
             return "it was not verified for inputs of that rank or width"
@@ -178,7 +150,11 @@ class Variant:
 
     def run(self, module: Any, x: Tensor, out_dtype: torch.dtype) -> Tensor:
         activation: Activation = tails.fusable(module) if self.tail else None
-        fused = {} if activation is None else {"activation": activation}
+        fused: dict[str, Any] = {} if activation is None else {"activation": activation}
+        # A row norm over dim 1 gives channels-last, which would then be copied. In a graph that is for the compiler.
+        if (self.op, self.formula.axis) == ("rms_norm", 1) and self.layout != "channels_last":
+            if not is_compiling() and x.is_contiguous():
+                fused["out"] = torch.empty_like(x, dtype=out_dtype).movedim(1, -1)
         y = self.formula.run(module, x, kernel, out_dtype=out_dtype, **fused)
         if self.formula.op != "group_norm":
             y = LAYOUTS[self.layout](y, x)

@@ -15,19 +15,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._compat import in_functorch_transform, is_jit_tracing
 from .._ops.checks import FLOATS, surely
-from .._ops.forwards import own_copy
+from .._ops.forwards import attribute, own_copy
 from .choice import Chooser
 from .code import has_own_forward
 from .fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
-from .premises import Unverified
+from .premises import Premises, Unverified
 from .recipes import Recipe, Stock
 
 _ATTRIBUTE = "_tritonops"
 _SIMPLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # those that the probe tries
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
 _REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError)
 _for_loaded_modules = Chooser()
 
@@ -62,15 +63,25 @@ def _drop_bound_forward(module: nn.Module) -> None:
 def _make_subclass(original: Any) -> type[nn.Module]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patch = getattr(self, _ATTRIBUTE, None)
-        if patch is None or is_exporting_onnx():
+        traced = is_compiling()
+        if patch is None or (traced and is_exporting_onnx()):
             return original.forward(self, *args, **kwargs)
         recipe, x = patch.recipe, args[0] if args else None
-        reason = _obstacle(self, x) or recipe.obstacle(self, x, len(args) + len(kwargs) > 1)
+        if "parametrizations" in self._modules:  # reading such a weight can have side effects
+            reason: str | None = "it is parametrized"
+        else:
+            operands = [tensor for name in recipe.tensors if (tensor := attribute(self, name)) is not None]
+            reason = (
+                _obstacle(self, x, operands, traced)
+                or _changed(self, recipe.premises)
+                or _unfit(operands, traced)
+                or recipe.obstacle(self, x, len(args) + len(kwargs) > 1, traced)
+            )
         if reason is None:
             try:
                 if isinstance(recipe, Stock):
                     return recipe.run(self, *args, **kwargs)
-                return recipe.run(self, x, _result_dtype(self, args[0], original, patch))
+                return recipe.run(self, x, _result_dtype(self, args[0], operands, original, patch))
             except _REFUSALS as error:
                 # An op's checks name the op, and come before it writes anything. A kernel's failure is not hidden.
                 if not str(error).startswith(f"{recipe.op}: "):
@@ -115,29 +126,48 @@ def _new(original: type[nn.Module]) -> nn.Module:
     return object.__new__(_subclass(original))
 
 
-def _obstacle(module: nn.Module, x: Any) -> str | None:
+def _obstacle(module: nn.Module, x: Any, operands: list[Any], traced: bool) -> str | None:
     """Why the kernels cannot stand in for this one call, whatever the recipe."""
     if not isinstance(x, Tensor):
         return "its input is not a tensor passed by position"
-    if "parametrizations" in module._modules:  # before anything reads a weight, which may have side effects
-        return "it is parametrized"
-    if needs_derivatives(module, x):
+    if needs_derivatives(module, x, *operands):
         return RECORDING
-    if x.dtype not in FLOATS or x.is_nested or x.layout != torch.strided or surely(x.numel() == 0):
-        return "its input is empty, or not a dense floating-point tensor"
+    if x.dtype not in FLOATS or x.is_nested or x.layout != torch.strided:
+        return "its input is not a dense floating-point tensor"
+    if surely(x.numel() == 0) if traced else x.numel() == 0:
+        return "its input is empty"
     if not x.is_cuda and not x.is_meta:
         if not x.is_cpu:
             return "there are no kernels for its device"
         if torch.is_autocast_enabled("cpu"):
             return "the kernels follow only CUDA's autocast"
-    if not is_compiling() and (type(x) is not Tensor or is_jit_tracing()):
+    if not traced and (type(x) is not Tensor or is_jit_tracing()):
         return "it is being traced, or its input is a tensor subclass"
     return "it runs inside a torch.func transform" if in_functorch_transform() else None
 
 
-def _result_dtype(module: nn.Module, x: Tensor, original: type[nn.Module], patch: Patch) -> torch.dtype:
+def _changed(module: nn.Module, premises: Premises | None) -> str | None:
+    if premises is None:
+        return "it could not be verified again when it was loaded"
+    name = premises.broken(module)
+    return None if name is None else f"{name} has changed since it was patched; patch the model again"
+
+
+def _unfit(operands: list[Any], traced: bool) -> str | None:
+    """The op would refuse most of these itself, but under Dynamo that could not be caught."""
+    for tensor in operands:
+        # Export stands fake tensors in for the parameters, where Dynamo answers for the real ones.
+        plain = type(tensor) in _PLAIN_TENSORS or (traced and not is_dynamo_compiling())
+        if not plain or tensor.dtype not in FLOATS or tensor.layout != torch.strided:
+            return "its parameters are not plain, dense tensors of float16, bfloat16, float32 or float64"
+    return None
+
+
+def _result_dtype(
+    module: nn.Module, x: Tensor, operands: list[Tensor], original: type[nn.Module], patch: Patch
+) -> torch.dtype:
     """Variants disagree on how mixed dtypes promote, so the original forward is asked, with an empty batch."""
-    dtypes = [tensor.dtype for tensor in patch.recipe.operands(module)]
+    dtypes = [tensor.dtype for tensor in operands]
     autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
     if not autocast and x.dtype in _SIMPLE_DTYPES and dtypes == [x.dtype] * len(dtypes):
         return x.dtype
