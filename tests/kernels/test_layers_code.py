@@ -28,7 +28,9 @@ def meta(*shape, dtype=torch.half):
 
 def main_kernel(compiler, request):
     launches = request.schedule(request.problem.heuristic(H100)).launches
-    return compiler.submit(next(launch for launch in launches if launch.name != "pack_filters"), H100).result()
+    return compiler.submit(
+        next(launch for launch in launches if launch.name != "tritonops_pack_filters"), H100
+    ).result()
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)

@@ -95,6 +95,6 @@ def local_response_norm(
         return x
     energy = x.square()
     for dim in dims:
-        padded = F.pad(energy.transpose(dim, -1), (before, size - 1 - before))
-        energy = padded.unfold(-1, size, 1).sum(-1).transpose(dim, -1)
+        sides = [min(taps, x.shape[dim] - 1) for taps in (before, size - 1 - before)]  # no tap further out counts
+        energy = F.pad(energy.transpose(dim, -1), sides).unfold(-1, sum(sides) + 1, 1).sum(-1).transpose(dim, -1)
     return x / (k + coefficient * energy).pow(beta)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 @triton.jit
 def split_columns(tile: tl.tensor) -> tl.tuple:
-    if tile.shape[-1] == 1:
+    if tile.shape[1] == 1:
         columns = (tile,)
     else:
         even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))

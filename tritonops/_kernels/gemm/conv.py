@@ -28,6 +28,12 @@ class Side(NamedTuple):
     dilation: int
     before: int
 
+    def plain(self) -> Side:
+        """Without a stride that is never taken or a dilation between no taps, either of which may be of any size."""
+        return self._replace(
+            stride=self.stride if self.outputs > 1 else 1, dilation=self.dilation if self.taps > 1 else 1
+        )
+
     @property
     def reach(self) -> int:
         """Of all the windows together, padding included."""

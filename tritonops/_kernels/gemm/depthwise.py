@@ -75,105 +75,136 @@ class Tiling(NamedTuple):
     DEPENDENT: Any
 
 
-@triton.jit
-def pack_filters(t: Operands, at: tl.tuple, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, g: Tiling) -> None:
-    """Copies the weights into [taps, channels]. As they come, a warp's load of one tap takes a cache line a lane."""
-    await_previous(g.DEPENDENT)
-    admit_next(g.DEPENDENT)
-    channel, tap = tl.program_id(0).to(g.INDEX) * _PACK_BLOCK + tl.arange(0, _PACK_BLOCK), tl.program_id(1)
-    source = t.weight + _offset(at, channel, 0, tap.to(g.INDEX) // WIDTH, tap.to(g.INDEX) % WIDTH, g)
-    tl.store(t.y + tap * CHANNELS + channel, tl.load(source, channel < CHANNELS).to(g.DTYPE), channel < CHANNELS)
+class Place(NamedTuple):
+    """Of an element in a 4-D tensor. For the weights, `image` is the filter."""
+
+    image: Any
+    channel: Any
+    row: Any
+    column: Any
 
 
 @triton.jit
-def _offset(at: tl.tuple, i: tl.tensor, j: tl.tensor, row: tl.tensor, column: tl.tensor, g: Tiling) -> tl.tensor:
-    outer = whole(at[0], g.INDEX) * i + whole(at[1], g.INDEX) * j
-    return outer + whole(at[2], g.INDEX) * row + whole(at[3], g.INDEX) * column
+def tritonops_depthwise_conv(
+    tensors: Operands, strides: Operands, tiling: Tiling, height: Sweep, width: Sweep, activation: Activate
+) -> None:
+    place = _place(tiling, height, width)
+    mask, rows = place.image < whole(tiling.images, tiling.INDEX), whole(height.size, tiling.INDEX)
+    top, left = place.row * height.STRIDE - height.BEFORE, place.column * width.STRIDE - width.BEFORE
+    group = place.channel // tiling.MULTIPLIER if tiling.MULTIPLIER > 1 else place.channel
+    x = tensors.x + _offset(Place(place.image, group, top, left), strides.x, tiling)
+    weight = tensors.weight + place.channel * whole(strides.weight[0], tiling.INDEX)
+    row_stride = whole(strides.x[2], tiling.INDEX)
+    await_previous(tiling.DEPENDENT)
+
+    bias = tl.zeros((tiling.BLOCK,), tiling.DTYPE)
+    if tensors.bias is not None:
+        bias = tl.load(tensors.bias + place.channel * whole(strides.bias[1], tiling.INDEX)).to(tiling.DTYPE)
+    row_sums: tl.tuple = ()
+    for _ in tl.static_range(width.BLOCK):
+        row_sums += (bias,)
+    if tiling.LOOPED:
+        for tap in range(height.TAPS):
+            down = tl.cast(tap, tiling.INDEX) * height.DILATION
+            line = _read_line(x + row_stride * down, strides.x, mask & within(top + down, rows), left, width, tiling)
+            row_sums = _convolve(row_sums, line, _read_taps(weight, strides.weight, tap, width, tiling), width)
+        sums: tl.tuple = (row_sums,)
+    else:
+        sums = ()
+        filters: tl.tuple = ()
+        for _ in tl.static_range(height.BLOCK):
+            sums += (row_sums,)
+        for i in tl.static_range((height.BLOCK - 1) * height.STRIDE + height.TAPS):
+            present = mask & within(top + i * height.DILATION, rows)
+            line = _read_line(x + row_stride * (i * height.DILATION), strides.x, present, left, width, tiling)
+            if i < height.TAPS:
+                filters += (_read_taps(weight, strides.weight, i, width, tiling),)
+            updated: tl.tuple = ()
+            for row in tl.static_range(height.BLOCK):
+                if (i >= row * height.STRIDE) & (i < row * height.STRIDE + height.TAPS):
+                    updated += (_convolve(sums[row], line, filters[i - row * height.STRIDE], width),)
+                else:
+                    updated += (sums[row],)
+            sums = updated
+
+    rows_left = whole(height.outputs, tiling.INDEX) - place.row
+    columns_left = whole(width.outputs, tiling.INDEX) - place.column
+    for row in tl.static_range(height.BLOCK):
+        for column in tl.static_range(width.BLOCK):
+            y, wanted = sums[row][column], mask & (rows_left > row) & (columns_left > column)
+            if tensors.post_add is not None:
+                addend = _locate(tensors.post_add, strides.post_add, place, row, column, tiling)
+                y += tl.load(addend, wanted).to(tiling.DTYPE)
+            tl.store(_locate(tensors.y, strides.y, place, row, column, tiling), activate(y, activation), wanted)
 
 
 @triton.jit
-def _read_line(x: tl.tensor, at: tl.tuple, mask: tl.tensor, left: tl.tensor, w: Sweep, g: Tiling) -> tl.tuple:
+def tritonops_pack_filters(tensors: Operands, strides: tl.tuple, WIDTH: tl.constexpr, tiling: Tiling) -> None:
+    """Copies the weights into [taps, channels]. As they come, each thread's load of a tap takes its own cache line."""
+    await_previous(tiling.DEPENDENT)
+    admit_next(tiling.DEPENDENT)
+    channel = tl.program_id(0).to(tiling.INDEX) * _PACK_BLOCK + tl.arange(0, _PACK_BLOCK)
+    tap, mask = tl.program_id(1).to(tiling.INDEX), channel < tiling.CHANNELS
+    weight = tl.load(tensors.weight + _offset(Place(channel, 0, tap // WIDTH, tap % WIDTH), strides, tiling), mask)
+    tl.store(tensors.y + tap * tiling.CHANNELS + channel, weight.to(tiling.DTYPE), mask)
+
+
+@triton.jit
+def _place(tiling: Tiling, height: Sweep, width: Sweep) -> Place:
+    """Of each thread's first output."""
+    rest = tl.program_id(0).to(tiling.INDEX) * tiling.BLOCK + tl.arange(0, tiling.BLOCK)
+    if not tiling.PLANAR:
+        rest, channel = divide(rest, tiling.CHANNELS)
+    rest, column = divide(rest, whole(width.blocks, tiling.INDEX))
+    rest, row = divide(rest, whole(height.blocks, tiling.INDEX))
+    if tiling.PLANAR:
+        rest, channel = divide(rest, tiling.CHANNELS)
+    return Place(rest, channel, row * height.BLOCK, column * width.BLOCK)
+
+
+@triton.jit
+def _offset(place: Place, strides: tl.tuple, tiling: Tiling) -> tl.tensor:
+    plane = whole(strides[0], tiling.INDEX) * place.image + whole(strides[1], tiling.INDEX) * place.channel
+    return plane + whole(strides[2], tiling.INDEX) * place.row + whole(strides[3], tiling.INDEX) * place.column
+
+
+@triton.jit
+def _locate(
+    pointer: tl.tensor, strides: tl.tuple, place: Place, DOWN: tl.constexpr, RIGHT: tl.constexpr, tiling: Tiling
+) -> tl.tensor:
+    """The two offsets stay apart, so that all of a thread's outputs share the first."""
+    return pointer + _offset(place, strides, tiling) + _offset(Place(0, 0, DOWN, RIGHT), strides, tiling)
+
+
+@triton.jit
+def _read_line(
+    x: tl.tensor, strides: tl.tuple, mask: tl.tensor, left: tl.tensor, width: Sweep, tiling: Tiling
+) -> tl.tuple:
     line: tl.tuple = ()
-    for i in tl.static_range((w.BLOCK - 1) * w.STRIDE + w.TAPS):
-        present = mask & within(left + i * w.DILATION, whole(w.size, g.INDEX))
-        line += (tl.load(x + whole(at[3], g.INDEX) * (i * w.DILATION), present, other=0.0).to(g.DTYPE),)
+    for i in tl.static_range((width.BLOCK - 1) * width.STRIDE + width.TAPS):
+        present = mask & within(left + i * width.DILATION, whole(width.size, tiling.INDEX))
+        pointer = x + whole(strides[3], tiling.INDEX) * (i * width.DILATION)
+        line += (tl.load(pointer, present, other=0.0).to(tiling.DTYPE),)
     return line
 
 
 @triton.jit
-def _read_taps(weight: tl.tensor, at: tl.tuple, row: tl.tensor, w: Sweep, g: Tiling) -> tl.tuple:
+def _read_taps(weight: tl.tensor, strides: tl.tuple, row: tl.tensor, width: Sweep, tiling: Tiling) -> tl.tuple:
     taps: tl.tuple = ()
-    for i in tl.static_range(w.TAPS):
-        taps += (tl.load(weight + _offset(at, 0, 0, row, i, g)).to(g.DTYPE),)
+    for i in tl.static_range(width.TAPS):
+        taps += (tl.load(weight + _offset(Place(0, 0, row, i), strides, tiling)).to(tiling.DTYPE),)
     return taps
 
 
 @triton.jit
-def _convolve(sums: tl.tuple, line: tl.tuple, taps: tl.tuple, w: Sweep) -> tl.tuple:
+def _convolve(sums: tl.tuple, line: tl.tuple, taps: tl.tuple, width: Sweep) -> tl.tuple:
     results: tl.tuple = ()
-    for i in tl.static_range(w.BLOCK):
+    for i in tl.static_range(width.BLOCK):
         total = sums[i]
-        for tap in tl.static_range(w.TAPS):
-            total += line[i * w.STRIDE + tap] * taps[tap]
+        for tap in tl.static_range(width.TAPS):
+            total += line[i * width.STRIDE + tap] * taps[tap]
         results += (total,)
     return results
-
-
-@triton.jit
-def depthwise(t: Operands, at: Operands, g: Tiling, h: Sweep, w: Sweep, activation: Activate) -> None:
-    index = tl.program_id(0).to(g.INDEX) * g.BLOCK + tl.arange(0, g.BLOCK)
-    if not g.PLANAR:
-        index, channel = divide(index, g.CHANNELS)
-    index, column = divide(index, whole(w.blocks, g.INDEX))
-    index, row = divide(index, whole(h.blocks, g.INDEX))
-    if g.PLANAR:
-        index, channel = divide(index, g.CHANNELS)
-    image, row, column = index, row * h.BLOCK, column * w.BLOCK
-    mask, height = image < whole(g.images, g.INDEX), whole(h.size, g.INDEX)
-    top, left = row * h.STRIDE - h.BEFORE, column * w.STRIDE - w.BEFORE
-    x = t.x + _offset(at.x, image, channel // g.MULTIPLIER if g.MULTIPLIER > 1 else channel, top, left, g)
-    weight = t.weight + channel * whole(at.weight[0], g.INDEX)
-    await_previous(g.DEPENDENT)
-
-    start = tl.zeros((g.BLOCK,), g.DTYPE)
-    if t.bias is not None:
-        start = tl.load(t.bias + channel * whole(at.bias[1], g.INDEX)).to(g.DTYPE)
-    blank: tl.tuple = ()
-    for _ in tl.static_range(w.BLOCK):
-        blank += (start,)
-    if g.LOOPED:
-        for tap in range(h.TAPS):
-            down = tl.cast(tap, g.INDEX) * h.DILATION
-            line = _read_line(x + whole(at.x[2], g.INDEX) * down, at.x, mask & within(top + down, height), left, w, g)
-            blank = _convolve(blank, line, _read_taps(weight, at.weight, tap, w, g), w)
-        sums: tl.tuple = (blank,)
-    else:
-        sums = ()
-        filters: tl.tuple = ()
-        for _ in tl.static_range(h.BLOCK):
-            sums += (blank,)
-        for i in tl.static_range((h.BLOCK - 1) * h.STRIDE + h.TAPS):
-            present = mask & within(top + i * h.DILATION, height)
-            line = _read_line(x + whole(at.x[2], g.INDEX) * (i * h.DILATION), at.x, present, left, w, g)
-            if i < h.TAPS:
-                filters += (_read_taps(weight, at.weight, i, w, g),)
-            updated: tl.tuple = ()
-            for r in tl.static_range(h.BLOCK):
-                if (i >= r * h.STRIDE) & (i < r * h.STRIDE + h.TAPS):
-                    updated += (_convolve(sums[r], line, filters[i - r * h.STRIDE], w),)
-                else:
-                    updated += (sums[r],)
-            sums = updated
-
-    rows_left, columns_left = whole(h.outputs, g.INDEX) - row, whole(w.outputs, g.INDEX) - column
-    for r in tl.static_range(h.BLOCK):
-        for c in tl.static_range(w.BLOCK):
-            y, wanted = sums[r][c], mask & (rows_left > r) & (columns_left > c)
-            if t.post_add is not None:
-                addend = t.post_add + _offset(at.post_add, image, channel, row, column, g)
-                y += tl.load(addend + _offset(at.post_add, 0, 0, r, c, g), wanted).to(g.DTYPE)
-            target = t.y + _offset(at.y, image, channel, row, column, g) + _offset(at.y, 0, 0, r, c, g)
-            tl.store(target, activate(y, activation).to(t.y.dtype.element_ty), wanted)
 
 
 @dataclass(frozen=True)
@@ -196,11 +227,9 @@ class Depthwise:
             return self._config(1, 2 if small else 8, 1)
         if small:
             return self._config(1, 1, 2, packed=outputs * self._taps > 2**21)
-        return (
-            self._config(4, 2, 4)
-            if self._taps <= 9
-            else self._config(4, 1, 7 if self.convolution.width.outputs % 7 == 0 else 8)
-        )
+        if self._taps <= 9:
+            return self._config(4, 2, 4)
+        return self._config(4, 1, 7 if self.convolution.width.outputs % 7 == 0 else 8)
 
     def candidates(self, target: Target) -> Iterator[Config]:
         if self._is_planar:
@@ -234,28 +263,17 @@ class Depthwise:
         if config["packed"]:
             packed = schedule.allocate((height.taps, width.taps, 1, channels), self._compute)
             schedule.launch(
-                pack_filters,
-                (cdiv(channels, _PACK_BLOCK.value), self._taps),
-                Operands(weight=views["weight"], y=packed),
-                self._strides("weight", views["weight"]),
-                *map(tl.constexpr, (channels, width.taps)),
-                tiling,
-                warps=4,
-                dependent=True,
-            )
+                tritonops_pack_filters, (cdiv(channels, _PACK_BLOCK.value), self._taps),
+                Operands(weight=views["weight"], y=packed), self._strides("weight", views["weight"]),
+                tl.constexpr(width.taps), tiling, warps=4, dependent=True,
+            )  # fmt: skip
             views["weight"] = packed.permute((3, 2, 0, 1))
+        strides = Operands(**{role: self._strides(role, view) for role, view in views.items()})
         schedule.launch(
-            depthwise,
-            cdiv(count, block),
-            Operands(**views),
-            Operands(**{role: self._strides(role, view) for role, view in views.items()}),
-            tiling,
-            _sweep(height, config["rows"]),
-            _sweep(width, config["cols"]),
-            Activate.of(self.activation, self._compute),
-            warps=config["warps"],
-            dependent=True,
-        )
+            tritonops_depthwise_conv, cdiv(count, block), Operands(**views), strides, tiling,
+            _sweep(height, config["rows"]), _sweep(width, config["cols"]), Activate.of(self.activation, self._compute),
+            warps=config["warps"], dependent=True,
+        )  # fmt: skip
 
     def _config(self, lanes: int, rows: int, cols: int, packed: bool = True) -> Config:
         """A thread takes `rows` by `cols` pixels of `lanes` channels, or as much of that as this call can share."""
@@ -266,7 +284,7 @@ class Depthwise:
         while rows > 1 and _inputs(height, rows) * _inputs(width, cols) + self._taps > _MOST_LOADS:
             rows //= 2  # a single row loops over the window's
         if not self._is_planar:
-            lanes = math.gcd(lanes, self._lanes)
+            lanes = math.gcd(lanes, self._vector)
         if self._compute == torch.float64 or width.taps > 16:
             lanes = 1
         weight = self.convolution.views["weight"]
@@ -277,7 +295,7 @@ class Depthwise:
     def _strides(self, role: str, view: View) -> tuple[Any, ...]:
         """Those that only the model decides are compiled in, and become part of the instructions that load."""
         channels = None if self._is_planar else view.shape[1]
-        return tuple(number(n, role == "weight" or n in (1, channels), self._lanes) for n in view.strides)
+        return tuple(number(n, role == "weight" or n in (1, channels), self._vector) for n in view.strides)
 
     @property
     def _taps(self) -> int:
@@ -293,14 +311,11 @@ class Depthwise:
         return accumulator(*(view.dtype for view in self.convolution.views.values()))
 
     @property
-    def _lanes(self) -> int:
+    def _vector(self) -> int:
         """The channels that one access can take, in both the input and the result."""
         x, y = self.convolution.views["x"], self.convolution.views["y"]
-        if (
-            self._is_planar
-            or x.shape[1] != y.shape[1]
-            or any(view.misalignment or view.strides[1] != 1 for view in (x, y))
-        ):
+        scattered = any(view.misalignment or view.strides[1] != 1 for view in (x, y))
+        if self._is_planar or scattered or x.shape[1] != y.shape[1]:
             return 1
         return math.gcd(x.shape[1], *(n for view in (x, y) for n in (view.vector, view.strides[0], *view.strides[2:])))
 

@@ -23,7 +23,7 @@ from ..common.axes import Number, constants, divide, index_type, number, offset,
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import Activate, accumulator, activate, triton_dtype
 from ..common.space import Dim, collapse, extent
-from . import tiles as gemm_tiles
+from . import tiles
 from .conv import Convolution, Window, corner, in_image
 from .tiles import Shape, Tile
 
@@ -76,127 +76,163 @@ class Arithmetic(NamedTuple):
     EPILOGUE: Any
 
 
+class Place(NamedTuple):
+    """Of a tile of the result. Its rows and columns broadcast to its shape."""
+
+    batch: Any
+    row: Any
+    col: Any
+
+
+@triton.jit
+def tritonops_gemm(
+    tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic, window: Window
+) -> None:
+    await_previous(tiling.DEPENDENT)
+    if tiling.SPLITS > 1:
+        admit_next(tiling.DEPENDENT)
+    if tiling.PERSISTENT:  # one pipeline runs through all of a program's tiles, and loads on during their epilogues
+        for tile in tl.range(tl.program_id(0), whole(tiling.tiles, tl.int32), tl.num_programs(0), flatten=True):
+            _compute_tile(tl.cast(tile, tl.int32), tensors, addresses, tiling, arithmetic, window)
+    else:
+        _compute_tile(tl.program_id(0), tensors, addresses, tiling, arithmetic, window)
+
+
+@triton.jit
+def tritonops_gemm_merge(tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic) -> None:
+    """Adds up a split product in a fixed order, and applies the epilogue."""
+    place = _place(_origin(tl.program_id(0), tiling), tiling.ROWS, tiling.COLS, tiling)
+    await_previous(tiling.DEPENDENT)
+    total = tl.load(tensors.partial + _partial_offset(0, place, tiling), _mask(place, tiling))
+    for split in tl.static_range(1, tiling.SPLITS):
+        total += tl.load(tensors.partial + _partial_offset(split, place, tiling), _mask(place, tiling))
+    _finish(total, place, tensors, addresses, tiling, arithmetic)
+
+
+@triton.jit
+def _compute_tile(
+    tile: tl.tensor, tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic, window: Window
+) -> None:
+    origin = _origin(tile, tiling)
+    place = _place(origin, tiling.ROWS, tiling.COLS, tiling)
+    split = tl.program_id(1).to(tiling.INDEX) if tiling.SPLITS > 1 else tl.full((), 0, tiling.INDEX)
+    total = _sum_products(split, place, tensors, addresses, tiling, arithmetic, window)
+    if tiling.SPLITS > 1:
+        tl.store(tensors.partial + _partial_offset(split, place, tiling), total, _mask(place, tiling))
+    elif tiling.ROWS * tiling.COLS > 128 * 128:  # the epilogue of the whole tile would not fit in the registers
+        HALF: tl.constexpr = total.shape[1] // 2
+        halves = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
+        for i in tl.static_range(2):
+            if tiling.TRANSPOSED:
+                half = _place(Place(origin.batch, origin.row + i * HALF, origin.col), HALF, tiling.COLS, tiling)
+            else:
+                half = _place(Place(origin.batch, origin.row, origin.col + i * HALF), tiling.ROWS, HALF, tiling)
+            _finish(halves[i], half, tensors, addresses, tiling, arithmetic)
+    else:
+        _finish(total, place, tensors, addresses, tiling, arithmetic)
+
+
+@triton.jit
+def _sum_products(
+    split: tl.tensor, place: Place, tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic,
+    window: Window,
+) -> tl.tensor:  # fmt: skip
+    """`a @ b`, over one split of the depth."""
+    a, b = tensors.a + offset(place.batch, addresses.a.batch), tensors.b + offset(place.batch, addresses.b.batch)
+    a_line = _line(tiling.DEPTH, not tiling.TRANSPOSED, tiling.INDEX)
+    b_line = _line(tiling.DEPTH, tiling.TRANSPOSED, tiling.INDEX)
+    if window is None:
+        a_rows = offset(place.row, addresses.a.rows)
+    else:
+        a_rows, top, left = corner(place.row, window)
+    b_cols = offset(place.col, addresses.b.cols)
+
+    total = tl.zeros((tiling.COLS, tiling.ROWS) if tiling.TRANSPOSED else (tiling.ROWS, tiling.COLS), arithmetic.SUM)
+    count = whole(tiling.steps, tl.int32)
+    for step in range(count):
+        start = (split * count + step) * tiling.DEPTH
+        a_mask, b_mask = place.row < whole(tiling.rows, tiling.INDEX), place.col < whole(tiling.cols, tiling.INDEX)
+        if tiling.RAGGED:
+            a_mask = a_mask & (a_line + start < whole(tiling.depth, tiling.INDEX))
+            b_mask = b_mask & (b_line + start < whole(tiling.depth, tiling.INDEX))
+        if window is not None:
+            a_mask = a_mask & in_image(top, left, start if tiling.STRAIGHT else a_line + start, window)
+        a_tile = tl.load(a + (a_rows + _along_depth(start, a_line, addresses.a.depth, tiling)), a_mask, other=0.0)
+        b_tile = tl.load(b + (b_cols + _along_depth(start, b_line, addresses.b.depth, tiling)), b_mask, other=0.0)
+        if tiling.TRANSPOSED:
+            total = _multiply(b_tile, a_tile, total, arithmetic)
+        else:
+            total = _multiply(a_tile, b_tile, total, arithmetic)
+    return total
+
+
+@triton.jit
+def _multiply(left: tl.tensor, right: tl.tensor, total: tl.tensor, arithmetic: Arithmetic) -> tl.tensor:
+    FACTOR: tl.constexpr = arithmetic.FACTOR
+    if (FACTOR == tl.float64) & (left.dtype.primitive_bitwidth + right.dtype.primitive_bitwidth < 96):
+        # Triton cannot compile a float64 `tl.dot` of values that were loaded in half precision.
+        total += tl.sum(left.to(FACTOR)[:, :, None] * right.to(FACTOR)[None, :, :], 1)
+    else:
+        total = tl.dot(left.to(FACTOR), right.to(FACTOR), total, arithmetic.PRECISION, out_dtype=arithmetic.SUM)
+    return total
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, place: Place, tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic
+) -> None:
+    y, mask = total.to(arithmetic.EPILOGUE), _mask(place, tiling)
+    if tensors.bias is not None:
+        bias = tensors.bias + offset(place.batch, addresses.bias.batch) + offset(place.col, addresses.bias.cols)
+        y += tl.load(bias, place.col < whole(tiling.cols, tiling.INDEX)).to(y.dtype)
+    if tensors.post_add is not None:
+        y += tl.load(_locate(tensors.post_add, addresses.post_add, place), mask).to(y.dtype)
+    tl.store(_locate(tensors.y, addresses.y, place), activate(y, arithmetic.activation), mask)
+
+
+@triton.jit
+def _origin(tile: tl.tensor, tiling: Tiling) -> Place:
+    """Of a tile's first element."""
+    row_blocks = tl.cdiv(whole(tiling.rows, tiling.INDEX), tiling.ROWS).to(tl.int32)
+    col_blocks = tl.cdiv(whole(tiling.cols, tiling.INDEX), tiling.COLS).to(tl.int32)
+    batch, tile = divide(tile, row_blocks * col_blocks)
+    band, tile = divide(tile, col_blocks * _BAND)
+    col_block, row_block = divide(tile, tl.minimum(row_blocks - band * _BAND, _BAND))
+    row, col = (band * _BAND + row_block).to(tiling.INDEX) * tiling.ROWS, col_block.to(tiling.INDEX) * tiling.COLS
+    return Place(batch.to(tiling.INDEX), row, col)
+
+
+@triton.jit
+def _place(origin: Place, ROWS: tl.constexpr, COLS: tl.constexpr, tiling: Tiling) -> Place:
+    row = _line(ROWS, tiling.TRANSPOSED, tiling.INDEX) + origin.row
+    return Place(origin.batch, row, _line(COLS, not tiling.TRANSPOSED, tiling.INDEX) + origin.col)
+
+
 @triton.jit
 def _line(SIZE: tl.constexpr, FLAT: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
     return tl.expand_dims(tl.arange(0, SIZE).to(INDEX), 0 if FLAT else 1)
 
 
 @triton.jit
-def _place(program: tl.tensor, g: Tiling) -> tl.tuple:
-    """A tile's batch index, first row and first column."""
-    row_blocks = tl.cdiv(whole(g.rows, g.INDEX), g.ROWS).to(tl.int32)
-    col_blocks = tl.cdiv(whole(g.cols, g.INDEX), g.COLS).to(tl.int32)
-    batch, tile = divide(program, row_blocks * col_blocks)
-    band, tile = divide(tile, col_blocks * _BAND)
-    col_block, row_block = divide(tile, tl.minimum(row_blocks - band * _BAND, _BAND))
-    return batch.to(g.INDEX), (band * _BAND + row_block).to(g.INDEX) * g.ROWS, col_block.to(g.INDEX) * g.COLS
+def _mask(place: Place, tiling: Tiling) -> tl.tensor:
+    return (place.row < whole(tiling.rows, tiling.INDEX)) & (place.col < whole(tiling.cols, tiling.INDEX))
 
 
 @triton.jit
-def _output(pointer: tl.tensor, at: Address, batch: tl.tensor, row: tl.tensor, col: tl.tensor) -> tl.tensor:
-    return pointer + offset(batch, at.batch) + (offset(row, at.rows) + offset(col, at.cols))
+def _locate(pointer: tl.tensor, address: Address, place: Place) -> tl.tensor:
+    within_matrix = offset(place.row, address.rows) + offset(place.col, address.cols)
+    return pointer + offset(place.batch, address.batch) + within_matrix
 
 
 @triton.jit
-def _partial(t: Operands, g: Tiling, split: tl.tensor, batch: tl.tensor, row: tl.tensor, col: tl.tensor) -> tl.tensor:
-    return t.partial + (
-        ((batch + split * whole(g.batch, g.INDEX)) * whole(g.rows, g.INDEX) + row) * whole(g.cols, g.INDEX) + col
-    )
+def _along_depth(start: tl.tensor, line: tl.tensor, along: tl.tuple, tiling: Tiling) -> tl.tensor:
+    return offset(line, along) + offset(start, along) if tiling.STRAIGHT else offset(line + start, along)
 
 
 @triton.jit
-def _finish(
-    t: Operands, at: Operands, g: Tiling, f: Arithmetic, batch: tl.tensor, row: tl.tensor, col: tl.tensor,
-    total: tl.tensor,
-) -> None:  # fmt: skip
-    in_cols = col < whole(g.cols, g.INDEX)
-    mask = (row < whole(g.rows, g.INDEX)) & in_cols
-    y = total.to(f.EPILOGUE)
-    if t.bias is not None:
-        y += tl.load(t.bias + offset(batch, at.bias.batch) + offset(col, at.bias.cols), in_cols).to(f.EPILOGUE)
-    if t.post_add is not None:
-        y += tl.load(_output(t.post_add, at.post_add, batch, row, col), mask).to(f.EPILOGUE)
-    tl.store(_output(t.y, at.y, batch, row, col), activate(y, f.activation).to(t.y.dtype.element_ty), mask)
-
-
-@triton.jit
-def _along_depth(start: tl.tensor, line: tl.tensor, along: tl.tuple, g: Tiling) -> tl.tensor:
-    return offset(line, along) + offset(start, along) if g.STRAIGHT else offset(line + start, along)
-
-
-@triton.jit
-def _multiply(left: tl.tensor, right: tl.tensor, total: tl.tensor, f: Arithmetic) -> tl.tensor:
-    if (f.FACTOR == tl.float64) & (left.dtype.primitive_bitwidth + right.dtype.primitive_bitwidth < 96):
-        # Triton cannot compile a float64 `tl.dot` of values that were loaded in half precision.
-        total += tl.sum(left.to(f.FACTOR)[:, :, None] * right.to(f.FACTOR)[None, :, :], 1)
-    else:
-        total = tl.dot(left.to(f.FACTOR), right.to(f.FACTOR), total, input_precision=f.PRECISION, out_dtype=f.SUM)
-    return total
-
-
-@triton.jit
-def _product(program: tl.tensor, t: Operands, at: Operands, g: Tiling, f: Arithmetic, window: Window) -> None:
-    batch, first_row, first_col = _place(program, g)
-    row, col = _line(g.ROWS, g.TRANSPOSED, g.INDEX) + first_row, _line(g.COLS, not g.TRANSPOSED, g.INDEX) + first_col
-    split = tl.program_id(1).to(g.INDEX) if g.SPLITS > 1 else tl.full((), 0, g.INDEX)
-    a, b = t.a + offset(batch, at.a.batch), t.b + offset(batch, at.b.batch)
-    a_line, b_line = _line(g.DEPTH, not g.TRANSPOSED, g.INDEX), _line(g.DEPTH, g.TRANSPOSED, g.INDEX)
-    if window is None:
-        a_rows = offset(row, at.a.rows)
-    else:
-        a_rows, top, left = corner(row, window)
-    b_cols = offset(col, at.b.cols)
-
-    total = tl.zeros((g.COLS, g.ROWS) if g.TRANSPOSED else (g.ROWS, g.COLS), f.SUM)
-    count = whole(g.steps, tl.int32)
-    for step in range(count):
-        start = (split * count + step) * g.DEPTH
-        a_mask, b_mask = row < whole(g.rows, g.INDEX), col < whole(g.cols, g.INDEX)
-        if g.RAGGED:
-            a_mask = a_mask & (a_line + start < whole(g.depth, g.INDEX))
-            b_mask = b_mask & (b_line + start < whole(g.depth, g.INDEX))
-        if window is not None:
-            a_mask = a_mask & in_image(top, left, start if g.STRAIGHT else a_line + start, window)
-        a_tile = tl.load(a + (a_rows + _along_depth(start, a_line, at.a.depth, g)), a_mask, other=0.0)
-        b_tile = tl.load(b + (b_cols + _along_depth(start, b_line, at.b.depth, g)), b_mask, other=0.0)
-        total = _multiply(b_tile, a_tile, total, f) if g.TRANSPOSED else _multiply(a_tile, b_tile, total, f)
-
-    if g.SPLITS > 1:
-        mask = (row < whole(g.rows, g.INDEX)) & (col < whole(g.cols, g.INDEX))
-        tl.store(_partial(t, g, split, batch, row, col), total, mask)
-    elif g.ROWS * g.COLS > 128 * 128:  # the epilogue of the whole tile would not fit in the registers
-        HALF: tl.constexpr = total.shape[1] // 2
-        halves = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
-        for i in tl.static_range(2):
-            line = _line(HALF, True, g.INDEX) + (i * HALF + (first_row if g.TRANSPOSED else first_col))
-            _finish(t, at, g, f, batch, line if g.TRANSPOSED else row, col if g.TRANSPOSED else line, halves[i])
-    else:
-        _finish(t, at, g, f, batch, row, col, total)
-
-
-@triton.jit
-def gemm(t: Operands, at: Operands, g: Tiling, f: Arithmetic, window: Window) -> None:
-    await_previous(g.DEPENDENT)
-    if g.SPLITS > 1:
-        admit_next(g.DEPENDENT)
-    if g.PERSISTENT:  # one pipeline runs through all of a program's tiles, and loads on during their epilogues
-        for program in tl.range(tl.program_id(0), whole(g.tiles, tl.int32), tl.num_programs(0), flatten=True):
-            _product(tl.cast(program, tl.int32), t, at, g, f, window)
-    else:
-        _product(tl.program_id(0), t, at, g, f, window)
-
-
-@triton.jit
-def gemm_merge(t: Operands, at: Operands, g: Tiling, f: Arithmetic) -> None:
-    """Adds up a split product in a fixed order, and applies the epilogue."""
-    batch, first_row, first_col = _place(tl.program_id(0), g)
-    row, col = _line(g.ROWS, g.TRANSPOSED, g.INDEX) + first_row, _line(g.COLS, not g.TRANSPOSED, g.INDEX) + first_col
-    mask = (row < whole(g.rows, g.INDEX)) & (col < whole(g.cols, g.INDEX))
-    await_previous(g.DEPENDENT)
-    total = tl.load(_partial(t, g, 0, batch, row, col), mask)
-    for split in tl.static_range(1, g.SPLITS):
-        total += tl.load(_partial(t, g, split, batch, row, col), mask)
-    _finish(t, at, g, f, batch, row, col, total)
+def _partial_offset(split: tl.tensor, place: Place, tiling: Tiling) -> tl.tensor:
+    matrix = place.batch + split * whole(tiling.batch, tiling.INDEX)
+    return (matrix * whole(tiling.rows, tiling.INDEX) + place.row) * whole(tiling.cols, tiling.INDEX) + place.col
 
 
 @dataclass(frozen=True)
@@ -228,10 +264,10 @@ class Product:
         return self.tuning_sizes
 
     def heuristic(self, target: Target) -> Config:
-        return Config.of("gemm", **vars(gemm_tiles.heuristic(self._shape(target), target)))
+        return Config.of("gemm", **vars(tiles.heuristic(self._shape(target), target)))
 
     def candidates(self, target: Target) -> Iterator[Config]:
-        return (Config.of("gemm", **vars(tile)) for tile in gemm_tiles.candidates(self._shape(target), target))
+        return (Config.of("gemm", **vars(tile)) for tile in tiles.candidates(self._shape(target), target))
 
     def build(self, config: Config, schedule: Schedule) -> None:
         tile, shape, views = Tile(**dict(config.knobs)), self._shape(schedule.target), dict(self.views)
@@ -246,18 +282,18 @@ class Product:
             tl.constexpr(triton_dtype(accumulator(self._factor))),
             tl.constexpr(triton_dtype(self._epilogue)),
         )
-        overlap = schedule.target.dependent_launch
+        dependent = schedule.target.dependent_launch
         grid = (tile.programs(shape) // tile.splits, tile.splits)
         if tile.persistent:
             grid = (min(grid[0], tile.persistent * schedule.target.multiprocessors), 1)
         window = self.convolution and self.convolution.window(self._vector("a"))
-        arguments = (Operands(**views), addresses, self._tiling(tile, shape, overlap), arithmetic)
-        schedule.launch(gemm, grid, *arguments, window, warps=tile.warps, stages=tile.stages, dependent=True)
+        arguments = (Operands(**views), addresses, self._tiling(tile, shape, dependent), arithmetic)
+        schedule.launch(tritonops_gemm, grid, *arguments, window, warps=tile.warps, stages=tile.stages, dependent=True)
         if tile.splits > 1:
             tile = Tile(4, 64, tile.depth, 2, 1, tile.splits)
-            arguments = (Operands(**views), addresses, self._tiling(tile, shape, overlap), arithmetic)
+            arguments = (Operands(**views), addresses, self._tiling(tile, shape, dependent), arithmetic)
             programs = tile.programs(shape) // tile.splits
-            schedule.launch(gemm_merge, programs, *arguments, warps=tile.warps, dependent=True)
+            schedule.launch(tritonops_gemm_merge, programs, *arguments, warps=tile.warps, dependent=True)
 
     @property
     def _factor(self) -> torch.dtype:
@@ -279,10 +315,10 @@ class Product:
 
     def _vector(self, role: str) -> int:
         view, depth = self.views[role], self.depth if role in ("a", "b") else ()
-        lanes = vector(view, role, depth, self.cols, self.rows, self.batch)
+        width = vector(view, role, depth, self.cols, self.rows, self.batch)
         if role == "a" and self.convolution:  # only along the channels can no vector cross into the padding
-            return math.gcd(lanes, depth[0].size, view.strides[0], *view.strides[2:]) if view.strides[1] == 1 else 1
-        return lanes
+            return math.gcd(width, depth[0].size, view.strides[0], *view.strides[2:]) if view.strides[1] == 1 else 1
+        return width
 
     def _extent(self, dims: Sequence[Dim]) -> Number:
         """Masks split no vector only if the compiler knows that the axis is made of whole ones."""
@@ -299,7 +335,7 @@ class Product:
         rows = () if role == "a" and self.convolution else self.rows
         return Address(*(steps(dims, role, self._vector(role)) for dims in (self.batch, rows, self.cols, depth)))
 
-    def _tiling(self, tile: Tile, shape: Shape, overlap: bool) -> Tiling:
+    def _tiling(self, tile: Tile, shape: Shape, dependent: bool) -> Tiling:
         fixed_depth = all(dim.fixed for dim in self.depth)
         depth = collapse(self.depth, ["a", "b", "down", "right"] if self.convolution else ["a", "b"])
         straight = len(depth) < 2 or depth[0].size % tile.depth == 0
@@ -323,6 +359,6 @@ class Product:
                 RAGGED=shape.depth % (tile.depth * tile.splits) != 0,
                 STRAIGHT=straight,
                 TRANSPOSED=self._is_transposed,
-                DEPENDENT=overlap,
+                DEPENDENT=dependent,
             ),
         )

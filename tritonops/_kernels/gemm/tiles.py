@@ -131,6 +131,5 @@ def _cycles(tile: Tile, shape: Shape, target: Target) -> float:
 
 
 def heuristic(shape: Shape, target: Target) -> Tile:
-    return min(
-        (t for t in candidates(shape, target) if not t.persistent), key=lambda tile: _cycles(tile, shape, target)
-    )
+    plain = (tile for tile in candidates(shape, target) if not tile.persistent)
+    return min(plain, key=lambda tile: _cycles(tile, shape, target))

@@ -20,8 +20,10 @@ from ..._core.geometry import View, cdiv, ceil_pow2, floor_pow2
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
 from ..common.axes import constants, dim_of, divide, index_type, number, offset, steps, stride_of, vector, whole, within
+from ..common.columns import join_columns, split_columns
 from ..common.dependent import await_previous
 from ..common.epilogue import accumulator, real, triton_dtype, value_of
+from ..common.power import Power, raised
 from ..common.space import Dim, collapse, extent
 
 _MOST_UNROLLED = 17  # taps along one dim; wider windows loop
@@ -49,7 +51,7 @@ class Walk(NamedTuple):
     column: Any  # the steps that give a position's place across the window's dim
     segments: Any  # programs that share the way down
     BLOCK: Any
-    LANES: Any
+    VECTOR: Any  # elements at each position, where vectors lie across the window
     DEPTH: Any  # rows loaded before any is used
     STEPS: Any
     INDEX: Any
@@ -57,150 +59,112 @@ class Walk(NamedTuple):
 
 
 class Response(NamedTuple):
+    """`x * (k + coefficient * energy) ** power`, where the energy is a window's sum of squares."""
+
+    power: Any
     k: Any
     coefficient: Any
-    beta: Any
-    POWER: Any
     DTYPE: Any
 
 
-@triton.jit
-def _respond(x: tl.tensor, energy: tl.tensor, f: Response) -> tl.tensor:
-    base = energy * value_of(f.coefficient, f.DTYPE) + value_of(f.k, f.DTYPE)
-    if f.POWER == "three_quarters":
-        root = tl.rsqrt(base)
-        x *= root * tl.sqrt(root)
-    elif f.POWER == "half":
-        x *= tl.rsqrt(base)
-    elif f.POWER == "one":
-        x /= base
-    elif f.POWER == "fraction":
-        x *= tl.exp2(tl.log2(base) * -value_of(f.beta, f.DTYPE))
-    elif f.POWER != "zero":  # a whole power is defined for a negative base too
-        x *= tl.exp2(tl.log2(tl.abs(base)) * -value_of(f.beta, f.DTYPE))
-        if f.POWER == "odd":
-            x = tl.where(base < 0, -x, x)
-    return x
+class Place(NamedTuple):
+    """Of a program's positions."""
+
+    source: Any  # with target, pointers into row 0
+    target: Any
+    mask: Any
+    column: Any
+    first_row: Any
 
 
 @triton.jit
-def _load_lanes(pointer: tl.tensor, mask: tl.tensor, LANES: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
-    """A vector at each position, as one tensor for each lane. No data moves between threads."""
-    if LANES > 1:
-        pointer += tl.arange(0, LANES)[None, :]
-    lanes: tl.tuple = (tl.load(pointer, mask, other=0.0).to(DTYPE),)
-    for _ in tl.static_range((LANES > 1) + (LANES > 2) + (LANES > 4)):
-        evens: tl.tuple = ()
-        odds: tl.tuple = ()
-        for i in tl.static_range(len(lanes)):
-            even, odd = tl.split(tl.reshape(lanes[i], (lanes[i].shape[0], lanes[i].shape[1] // 2, 2)))
-            evens += (even,)
-            odds += (odd,)
-        lanes = evens + odds
-    return lanes
-
-
-@triton.jit
-def _store_lanes(pointer: tl.tensor, lanes: tl.tuple, mask: tl.tensor, LANES: tl.constexpr) -> None:
-    for _ in tl.static_range((LANES > 1) + (LANES > 2) + (LANES > 4)):
-        joined: tl.tuple = ()
-        for i in tl.static_range(len(lanes) // 2):
-            pair = tl.join(lanes[i], lanes[i + len(lanes) // 2])
-            joined += (tl.reshape(pair, (pair.shape[0], pair.shape[1] * 2)),)
-        lanes = joined
-    if LANES > 1:
-        pointer += tl.arange(0, LANES)[None, :]
-    tl.store(pointer, lanes[0].to(pointer.dtype.element_ty), mask)
-
-
-@triton.jit
-def _read_row(
-    source: tl.tensor, mask: tl.tensor, column: tl.tensor, row: tl.tensor, w: Walk, down: Reach, across: Reach,
-    DTYPE: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """For each lane, its value and the sum of squares across."""
-    LEFT: tl.constexpr = (across.before + w.LANES - 1) // w.LANES
-    RIGHT: tl.constexpr = (across.taps - 1 - across.before + w.LANES - 1) // w.LANES
-    source += row * whole(down.x_stride, w.INDEX)
-    mask &= within(row, whole(down.size, w.INDEX))
-    line: tl.tuple = ()
-    for i in tl.static_range(-LEFT, RIGHT + 1):
-        present = mask if i == 0 else mask & within(column + i, whole(across.size, w.INDEX))
-        line += _load_lanes(source + whole(across.x_stride, w.INDEX) * i, present, w.LANES, DTYPE)
-    values: tl.tuple = ()
-    energies: tl.tuple = ()
-    for centre in tl.static_range(LEFT * w.LANES, (LEFT + 1) * w.LANES):
-        energy = line[centre - across.before] * line[centre - across.before]
-        for tap in tl.static_range(centre - across.before + 1, centre - across.before + across.taps):
-            energy += line[tap] * line[tap]
-        values += (line[centre],)
-        energies += (energy,)
-    return values, energies
-
-
-@triton.jit
-def lrn(t: Tensors, w: Walk, down: Reach, across: Reach, f: Response) -> None:
-    block, segment = divide(tl.program_id(0), whole(w.segments, tl.int32))
-    position = block.to(w.INDEX) * w.BLOCK + tl.arange(0, w.BLOCK)
-    if w.LANES > 1:
-        position = position[:, None]
-    mask = position < whole(w.count, w.INDEX)
-    source, target, column = t.x + offset(position, w.x), t.y + offset(position, w.y), offset(position, w.column)
-    first, length = segment.to(w.INDEX) * (w.DEPTH * w.STEPS), whole(down.size, w.INDEX)
-    await_previous(w.DEPENDENT)
-
-    passed_values: tl.tuple = ()
-    passed_energies: tl.tuple = ()
-    for i in tl.static_range(down.taps - 1):
-        row_values, row_energies = _read_row(source, mask, column, first + (i - down.before), w, down, across, f.DTYPE)
-        passed_values, passed_energies = passed_values + row_values, passed_energies + row_energies
-    for step in range(w.STEPS):
-        start = first + step * w.DEPTH
+def tritonops_lrn_sliding(tensors: Tensors, walk: Walk, down: Reach, across: Reach, response: Response) -> None:
+    place = _place(tensors, walk)
+    await_previous(walk.DEPENDENT)
+    passed = _read_rows(place, place.first_row - down.before, down.taps - 1, walk, down, across, response.DTYPE)
+    for step in range(walk.STEPS):
+        top = place.first_row + step * walk.DEPTH
         # All the loads come first: the compiler may not move one above a store.
-        values, energies = passed_values, passed_energies
-        for i in tl.static_range(down.taps - 1, down.taps - 1 + w.DEPTH):
-            new_values, new_energies = _read_row(
-                source, mask, column, start + (i - down.before), w, down, across, f.DTYPE
-            )
-            values, energies = values + new_values, energies + new_energies
-        for i in tl.static_range(w.DEPTH):
-            results: tl.tuple = ()
-            for lane in tl.static_range(i * w.LANES, (i + 1) * w.LANES):
+        below = top + (down.taps - 1 - down.before)
+        rows = passed + _read_rows(place, below, walk.DEPTH, walk, down, across, response.DTYPE)
+        for i in tl.static_range(walk.DEPTH):
+            results = ()
+            for lane in tl.static_range(walk.VECTOR):
                 # Summed afresh: a running sum would cancel, and would carry an infinity past its window.
-                energy = energies[lane]
+                energy = rows[i][lane][1]
                 for tap in tl.static_range(1, down.taps):
-                    energy += energies[lane + tap * w.LANES]
-                results += (_respond(values[lane + down.before * w.LANES], energy, f),)
-            row = start + i
-            _store_lanes(target + row * whole(down.y_stride, w.INDEX), results, mask & (row < length), w.LANES)
+                    energy += rows[i + tap][lane][1]
+                results += (_respond(rows[i + down.before][lane][0], energy, response),)
+            _write_row(place, top + i, join_columns(results), walk, down)
         if down.taps > 1:
-            passed_values, passed_energies = values[w.DEPTH * w.LANES :], energies[w.DEPTH * w.LANES :]
+            passed = rows[walk.DEPTH :]
 
 
 @triton.jit
-def lrn_looped(t: Tensors, w: Walk, down: Reach, across: Reach, f: Response) -> None:
+def tritonops_lrn_looped(tensors: Tensors, walk: Walk, down: Reach, across: Reach, response: Response) -> None:
     """For windows too wide to unroll: one row a program, and every tap a load."""
-    block, row = divide(tl.program_id(0), whole(w.segments, tl.int32))
-    position, row = block.to(w.INDEX) * w.BLOCK + tl.arange(0, w.BLOCK), row.to(w.INDEX)
-    mask = position < whole(w.count, w.INDEX)
-    source = t.x + offset(position, w.x) + row * whole(down.x_stride, w.INDEX)
-    column = offset(position, w.column)
-    await_previous(w.DEPENDENT)
-    energy = tl.zeros((w.BLOCK,), f.DTYPE)
+    place = _place(tensors, walk)
+    centre = place.source + place.first_row * whole(down.x_stride, walk.INDEX)
+    await_previous(walk.DEPENDENT)
+    energy = tl.zeros((walk.BLOCK,), response.DTYPE)
     for i in range(-down.before, down.taps - down.before):
-        line = source + whole(down.x_stride, w.INDEX) * i
-        in_rows = mask & within(row + i, whole(down.size, w.INDEX))
+        line = centre + whole(down.x_stride, walk.INDEX) * i
+        in_rows = place.mask & within(place.first_row + i, whole(down.size, walk.INDEX))
         for j in range(-across.before, across.taps - across.before):
-            present = in_rows & within(column + j, whole(across.size, w.INDEX))
-            tap = tl.load(line + whole(across.x_stride, w.INDEX) * j, present, other=0.0).to(f.DTYPE)
+            present = in_rows & within(place.column + j, whole(across.size, walk.INDEX))
+            tap = tl.load(line + whole(across.x_stride, walk.INDEX) * j, present, other=0.0).to(response.DTYPE)
             energy += tap * tap
-    y = _respond(tl.load(source, mask).to(f.DTYPE), energy, f)
-    _store_lanes(t.y + offset(position, w.y) + row * whole(down.y_stride, w.INDEX), (y,), mask, 1)
+    x = tl.load(centre, place.mask).to(response.DTYPE)
+    _write_row(place, place.first_row, _respond(x, energy, response), walk, down)
 
 
-def _power(beta: float) -> str:
-    named = {0: "zero", 0.5: "half", 0.75: "three_quarters", 1: "one"}
-    return named.get(beta) or {0: "even", 1: "odd"}.get(beta % 2, "fraction")  # type: ignore[call-overload]
+@triton.jit
+def _place(tensors: Tensors, walk: Walk) -> Place:
+    block, segment = divide(tl.program_id(0), whole(walk.segments, tl.int32))
+    position, lanes = block.to(walk.INDEX) * walk.BLOCK + tl.arange(0, walk.BLOCK), 0
+    if walk.VECTOR > 1:
+        position, lanes = position[:, None], tl.arange(0, walk.VECTOR)[None, :]
+    source, target = tensors.x + offset(position, walk.x) + lanes, tensors.y + offset(position, walk.y) + lanes
+    mask, first_row = position < whole(walk.count, walk.INDEX), segment.to(walk.INDEX) * (walk.DEPTH * walk.STEPS)
+    return Place(source, target, mask, offset(position, walk.column), first_row)
+
+
+@triton.jit
+def _read_rows(
+    place: Place, top: tl.tensor, COUNT: tl.constexpr, walk: Walk, down: Reach, across: Reach, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """For each row and each lane of its vector, the value and the sum of squares across."""
+    LEFT: tl.constexpr = (across.before + walk.VECTOR - 1) // walk.VECTOR
+    RIGHT: tl.constexpr = (across.taps - 1 - across.before + walk.VECTOR - 1) // walk.VECTOR
+    rows = ()
+    for i in tl.static_range(COUNT):
+        source = place.source + (top + i) * whole(down.x_stride, walk.INDEX)
+        mask = place.mask & within(top + i, whole(down.size, walk.INDEX))
+        line = ()  # type: tl.tuple
+        for j in tl.static_range(-LEFT, RIGHT + 1):
+            present = mask if j == 0 else mask & within(place.column + j, whole(across.size, walk.INDEX))
+            tile = tl.load(source + whole(across.x_stride, walk.INDEX) * j, present, other=0.0).to(DTYPE)
+            line += split_columns(tile) if walk.VECTOR > 1 else (tile,)
+        row = ()
+        for centre in tl.static_range(LEFT * walk.VECTOR, (LEFT + 1) * walk.VECTOR):
+            energy = line[centre - across.before] * line[centre - across.before]
+            for tap in tl.static_range(centre - across.before + 1, centre - across.before + across.taps):
+                energy += line[tap] * line[tap]
+            row += ((line[centre], energy),)
+        rows += (row,)
+    return rows
+
+
+@triton.jit
+def _respond(x: tl.tensor, energy: tl.tensor, response: Response) -> tl.tensor:
+    base = energy * value_of(response.coefficient, response.DTYPE) + value_of(response.k, response.DTYPE)
+    return x * raised(base, response.power)
+
+
+@triton.jit
+def _write_row(place: Place, row: tl.tensor, y: tl.tensor, walk: Walk, down: Reach) -> None:
+    mask = place.mask & (row < whole(down.size, walk.INDEX))
+    tl.store(place.target + row * whole(down.y_stride, walk.INDEX), y, mask)
 
 
 class _Side(NamedTuple):
@@ -251,36 +215,26 @@ class LocalResponse:
         yield self.heuristic(target).but(warps=8)
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        lanes, positions, compute = self._lanes, self._positions, self._compute
+        width, positions, compute = self._vector_across, self._positions, self._compute
         block = 32 * config["warps"] * config["each"]
         segments = cdiv(self._down.dim.size, config["depth"] * config["steps"])
-        overlap = schedule.target.dependent_launch
         walk = Walk(
-            count=number(extent(positions), unit=self._vector // lanes),
+            count=number(extent(positions), unit=self._vector // width),
             x=steps(positions, "x", self._vector),
             y=steps(positions, "y", self._vector),
-            column=steps(positions, "column", self._vector // lanes),
+            column=steps(positions, "column", self._vector // width),
             segments=number(segments, self._down.dim.fixed),
             INDEX=index_type(self.views.values()),
-            **constants(BLOCK=block, LANES=lanes, DEPTH=config["depth"], STEPS=config["steps"], DEPENDENT=overlap),
+            DEPENDENT=tl.constexpr(schedule.target.dependent_launch),
+            **constants(BLOCK=block, VECTOR=width, DEPTH=config["depth"], STEPS=config["steps"]),
         )
-        response = Response(
-            k=real(self.k, compute),
-            coefficient=real(self.coefficient, compute),
-            beta=real(self.beta, compute),
-            **constants(POWER=_power(self.beta), DTYPE=triton_dtype(compute)),
-        )
+        k, coefficient = real(self.k, compute), real(self.coefficient, compute)
+        response = Response(Power.of(-self.beta, compute), k, coefficient, tl.constexpr(triton_dtype(compute)))
         schedule.launch(
-            lrn_looped if self._is_looped else lrn,
-            cdiv(extent(positions), block) * segments,
-            Tensors(**self.views),
-            walk,
-            self._reach(self._down, 1),
-            self._reach(self._across, lanes),
-            response,
-            warps=config["warps"],
-            dependent=True,
-        )
+            tritonops_lrn_looped if self._is_looped else tritonops_lrn_sliding,
+            cdiv(extent(positions), block) * segments, Tensors(**self.views), walk, self._reach(self._down, 1),
+            self._reach(self._across, width), response, warps=config["warps"], dependent=True,
+        )  # fmt: skip
 
     def _config(self, vectors: int, depth: int, count: int, warps: int) -> Config:
         """A thread takes `vectors` loads in each row, and `count` steps of `depth` rows."""
@@ -289,13 +243,13 @@ class LocalResponse:
         # Whole steps that are masked out would still be computed, so the segments are made even.
         count = cdiv(cdiv(length, depth), cdiv(length, depth * count)) if self._down.dim.fixed else count
         count = min(count, ceil_pow2(cdiv(length, depth)))
-        each = vectors * self._vector // self._lanes
+        each = vectors * self._vector // self._vector_across
         return Config.of("looped" if self._is_looped else "sliding", each=each, depth=depth, steps=count, warps=warps)
 
-    def _reach(self, side: _Side, lanes: int) -> Reach:
-        strides = (number(lanes, True) if lanes > 1 else stride_of(side.dim.strides[r], self._vector) for r in "xy")
+    def _reach(self, side: _Side, width: int) -> Reach:
+        strides = (number(width, True) if width > 1 else stride_of(side.dim.strides[r], self._vector) for r in "xy")
         window = map(tl.constexpr, (side.before, side.taps))
-        return Reach(number(side.dim.size // lanes, side.dim.fixed), *strides, *window)
+        return Reach(number(side.dim.size // width, side.dim.fixed), *strides, *window)
 
     @functools.cached_property
     def _order(self) -> list[int]:
@@ -343,8 +297,8 @@ class LocalResponse:
         inner = dim_of(self.views, self._order[0]) if self._order else _NO_SIDE.dim
         if set(inner.strides.values()) != {1} or (self._is_looped and self._is_read_across):
             return 1
-        lanes = (vector(view, role, *window, others) for role, view in self.views.items())
-        return math.gcd(floor_pow2(48 // self._down.taps), *lanes)
+        widths = (vector(view, role, *window, others) for role, view in self.views.items())
+        return math.gcd(floor_pow2(48 // self._down.taps), *widths)
 
     @property
     def _is_read_across(self) -> bool:
@@ -352,7 +306,7 @@ class LocalResponse:
         return self._order[:1] == [self._roles.get("across")]
 
     @property
-    def _lanes(self) -> int:
+    def _vector_across(self) -> int:
         return self._vector if self._is_read_across else 1
 
     @functools.cached_property
@@ -361,7 +315,7 @@ class LocalResponse:
         for d in self._order:
             dim = dim_of(self.views, d, fixed=d == 1)
             if d == self._roles.get("across"):
-                dim = dim.split(self._lanes)[1]
+                dim = dim.split(self._vector_across)[1]
             if d != self._roles.get("down"):
                 dims.append(replace(dim, strides={**dim.strides, "column": int(d == self._roles.get("across"))}))
         return collapse(dims, ["x", "y", "column"])

@@ -178,7 +178,7 @@ def conv2d(
             operands["bias"] = views["bias"].spread([1], full)
         if "post_add" in views:
             operands["post_add"] = views["post_add"].expand(full)
-        convolution = Convolution(operands, height, width, int(groups))
+        convolution = Convolution(operands, height.plain(), width.plain(), int(groups))
         sizes = Sizes((*filters.shape, int(groups), *strides, *dilations), (full[0], *full[2:]))
         if filters.shape[1] == 1 and full[1] // groups < 16 and width.taps <= MOST_TAPS:
             return Depthwise(convolution, activation, sizes)
