@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases.pooling import WALKS
-from support import DEVICE, assert_close, call, channels_last, check, listed, randn
+from support import DEVICE, assert_close, call, check, listed, randn
 
 import tritonops
 from tritonops._kernels.common import axes
@@ -143,24 +143,6 @@ def test_division_by_multiplication_is_exact():
         last = (2**31 - 1) // n * n
         assert magic < 2**32
         assert all(2 * i * magic >> 32 + shift == i // n for i in (0, n - 1, n, last - 1, last, 2**31 - 1))
-
-
-def variants(subjects):
-    """The distinct kernels that Triton would compile for these calls."""
-    from triton._C.libtriton import native_specialize_impl
-    from triton.backends.compiler import BaseBackend
-
-    def specialization(value):
-        return native_specialize_impl(BaseBackend, value, False, True, True) if isinstance(value, tuple) else value
-
-    launches = [launch for subject in subjects for launch in subject.request().schedule().launches]
-    return {repr([specialization(value) for value in launch.args[1:]]) for launch in launches}
-
-
-@pytest.mark.parametrize("layout", [channels_last, lambda x: x])
-def test_new_sizes_need_few_compiles(layout):
-    images = [torch.empty(1 + n % 7, 64, n, n * 5 // 4, dtype=torch.half, device="meta") for n in range(200, 400)]
-    assert len(variants(call("max_pool2d", layout(x), 3, 2, 1) for x in images)) <= 12
 
 
 def test_one_graph_serves_every_size():

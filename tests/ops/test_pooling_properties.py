@@ -5,12 +5,15 @@ The kernels are judged by the reference, and the reference by an oracle that vis
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import FLOATS, assert_close, call, channels_last, check, sliced
+
+from tritonops._kernels.pool import window_axes
 
 LAYOUTS = (lambda x: x, lambda x: x, channels_last, channels_last, sliced, lambda x: x.mT.contiguous().mT)
 
@@ -129,18 +132,20 @@ def test_reference(subject):
 
 
 def check_any_configuration(subject, pick):
-    candidates = subject.copy().request().candidates()
-    check(subject, candidates[pick % len(candidates)])
+    """Half of the calls are compiled as large ones are: for their very size, and with no needless mask."""
+    with mock.patch.object(window_axes, "_SMALL_BYTES", pick % 2 << 20):
+        candidates = subject.copy().request().candidates()
+        check(subject, candidates[pick // 2 % len(candidates)])
 
 
 @settings(max_examples=50)
-@given(calls(longest=24), st.integers(0, 30))
+@given(calls(longest=24), st.integers(0, 61))
 def test_kernels(subject, pick):
     check_any_configuration(subject, pick)
 
 
 @pytest.mark.exhaustive
 @settings(max_examples=400)
-@given(calls(), st.integers(0, 30))
+@given(calls(), st.integers(0, 61))
 def test_kernels_at_length(subject, pick):
     check_any_configuration(subject, pick)

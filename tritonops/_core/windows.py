@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,11 +43,19 @@ class Windows:
         return cls(size, count, kernel, stride, dilation, before, after)
 
     @classmethod
-    def bins(cls, size: int, count: int) -> Windows:
-        """For concrete sizes. Bins that are all alike are ordinary windows."""
-        if size % count == 0:
-            return cls(size, count, size // count, size // count)
-        return cls(size, count, cdiv(size + count - math.gcd(size, count), count), adaptive=True)
+    def bins(cls, sizes: Sequence[int], counts: Sequence[int]) -> list[Windows]:
+        """For concrete sizes, of all the pooled dims.
+
+        Bins that are all alike can be ordinary windows. Those are compiled for their length, which follows the image
+        here, so only the ones that gain from it are: small ones, and rows of whole vectors.
+        """
+        pairs = list(zip(sizes, counts, strict=True))
+        even = [cls(size, count, size // count, size // count) for size, count in pairs]
+        gains = max(each.kernel for each in even) <= 8 or even[-1].kernel % 16 == 0
+        if gains and not any(size % count for size, count in pairs):
+            return even
+        uneven = [cls(n, count, cdiv(n + count - math.gcd(n, count), count), adaptive=True) for n, count in pairs]
+        return [plain if bins.count in (1, bins.size) else bins for plain, bins in zip(even, uneven, strict=True)]
 
     def clipped(self) -> Windows:
         """The same taps in the input, without those that are outside it in every window. `before` may be negative."""
@@ -90,11 +99,9 @@ class Windows:
         return min(self.kernel, cdiv(self.size, self.dilation))
 
     @property
-    def sure_taps(self) -> int:
-        """How many of every window's first taps are certain to lie in the input."""
-        if self.adaptive:
-            return cdiv(self.size, self.count)
-        return 0 if self.is_ragged else self.kernel
+    def is_elastic(self) -> bool:
+        """Whether the windows' length follows from the input's. Each then has at least `kernel - 1` taps in it."""
+        return self.adaptive or (self.is_whole and self.size > 1)
 
     @property
     def is_identity(self) -> bool:

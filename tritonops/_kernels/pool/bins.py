@@ -25,7 +25,13 @@ from .window_axes import Job, coordinates, decode, decode_extents
 from .window_taps import Taps
 
 _MOST_STEPS = 1024  # a thread adds up its steps one after another, so more would cost digits
-_CLOSE_FITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MOST_THREADS = 512
+# Lengths that a window which grows with the image is rounded up to. Each is a compile, and two axes multiply them.
+_DOUBLING = tuple(1 << n for n in range(48))
+_COARSE = tuple(3 * n for n in _DOUBLING)
+_FINE = (4, 8, 12, 16, *_COARSE[3:])  # where a load brings one element, a masked one costs as much as a real one
+_SATURATING = 4 / 7  # an estimate of the share of multiprocessors that can draw all that memory gives
+_LAUNCH_BYTES = 80_000  # and of what one reads in the time of a second launch
 _REGISTERS = 128
 _MOST_PARTS = 65535  # of a grid's second axis
 _SCRATCH_BYTES = 1 << 19
@@ -172,147 +178,179 @@ def _pool_run(
 
 
 class Bins(Job):
-    def heuristic(self, multiprocessors: int) -> Config:
-        """The smallest team that reads whole sectors and fills the GPU."""
-        wanted = ceil_pow2(cdiv(512 * multiprocessors, self._outputs))
-        busy = ceil_pow2(cdiv(2 * math.prod(self._loads), self._unroll))  # a larger team has too little to do
-        coalesced = clamp(ceil_pow2(self._loads[0]) // (8 if self.reads_runs else 4), 1, 32)
-        return self._config(max(min(wanted, busy), coalesced), self._unroll, 4, 8, multiprocessors)
+    def heuristic(self) -> Config:
+        """One launch, in programs as large as it takes, unless those would leave too much of the GPU idle."""
+        multiprocessors = self.target.multiprocessors
+        across = self._across(8 if self._teams >= 8 * multiprocessors else 4)
+        team = min(self._wanted_team, _MOST_THREADS // across)
+        config = self._config(team, self._unroll, max(4, team * across // 32), waves=0)
+        programs = self._programs(config)
+        busiest = cdiv(programs, multiprocessors) * self.nbytes // programs
+        if busiest <= self.nbytes / (_SATURATING * multiprocessors) + _LAUNCH_BYTES:
+            return config
+        return self._config(self._wanted_team, self._unroll, 4, waves=8)
 
-    def candidates(self, multiprocessors: int) -> Iterator[Config]:
-        usual = self.heuristic(multiprocessors)
+    def candidates(self) -> Iterator[Config]:
+        usual = self._config(self._wanted_team, self._unroll, 4, waves=8)
         team, unroll, loads = usual["team"], usual["unroll"], math.prod(self._loads)
         for size in (team // 2, team, team * 2, team * 4):
             for each in (unroll // 2, unroll, unroll * 2):
                 if size <= loads and (each == unroll or size * each < 2 * loads or self._plane_axis):
-                    yield self._config(size, each, 8 if size > 2 * team else 4, 8, multiprocessors)
-        if self._outputs * team < 1024 * multiprocessors and loads >= 4 * team * unroll:
+                    yield self._config(size, each, 8 if size > 2 * team else 4, waves=8)
+        if self._teams * team < 1024 * self.target.multiprocessors and loads >= 4 * team * unroll:
             yield from (usual.but(waves=waves) for waves in (2, 4, 16))
-            for warps, across in ((8, 4), (16, 4), (16, 8), (32, 8)):  # one launch of large programs
-                size = 32 * warps // (1 if self.axes[0].pooled else across)
-                yield self._config(size, unroll, warps, 0, multiprocessors)
+            for warps, across in ((8, 4), (8, 8), (16, 4), (16, 8), (32, 4), (32, 8)):
+                yield self._config(32 * warps // self._across(across), unroll, warps, waves=0)
 
     def build(self, config: Config, schedule: Schedule) -> None:
         tensors, warps, size = self.tensors, config["warps"], config["team"]
         members, unrolled = self._arrange(size, config["unroll"])
-        pitches = [axis.windows.dilation * (1 if i else self._width) for i, axis in enumerate(self.axes)]
+        pitches = [axis.windows.dilation * (1 if i else self.width) for i, axis in enumerate(self.axes)]
         leaps = tuple(map(math.prod, zip(pitches, members, unrolled, strict=True)))
         across = 1 if self.axes[0].pooled else 32 * warps // size
-        team = Team(size, across, tuple(members), tuple(pitches), leaps, config["planes"], self.reads_runs)
-        steps = [cdiv(n, each * count) for n, each, count in zip(self._loads, members, unrolled, strict=True)]
-        taps = [self._taps(i, team, unrolled[i], steps[i]) for i in range(len(steps))]
+        team = Team(size, across, tuple(members), tuple(pitches), leaps, config["planes"], self._reads_runs)
+        covered = [count * each for count, each in zip(members, unrolled, strict=True)]
+        steps = [
+            number(cdiv(n, step), most <= step) for n, most, step in zip(self._loads, self._rungs, covered, strict=True)
+        ]
+        taps = [self._taps(i, team, unrolled[i]) for i in range(len(steps))]
         blocks = [cdiv(axis.windows.count, each.patch) for axis, each in zip(self.axes, taps, strict=True)]
-        width, dependent = 1 if self.reads_runs else self._width, schedule.target.dependent_launch
-        _, fold, walk = shared = self.arguments(taps, blocks, width, 32 * warps, dependent, steps)
+        _, fold, walk = shared = self.arguments(taps, blocks, 1 if team.runs else self.width, 32 * warps, steps)
 
-        outputs, length = math.prod(blocks), math.prod(steps)
-        programs = cdiv(outputs * size, 32 * warps)
+        outputs, length = math.prod(blocks), math.prod(map(cdiv, self._loads, covered))
         dtypes = [_torch_dtype(dtype) for dtype in (fold.DTYPE.value, walk.index)[: 2 if tensors.indices else 1]]
-        part_bytes = tensors.y.numel * sum(dtype.itemsize for dtype in dtypes)
-        affordable = min(max(_SCRATCH_BYTES, tensors.x.nbytes // 80) // part_bytes, _MOST_PARTS)
-        filling = min(config["waves"] * schedule.target.multiprocessors // programs, length // 2)
+        part_bytes = self.outputs * sum(dtype.itemsize for dtype in dtypes)
+        affordable = min(max(_SCRATCH_BYTES, self.nbytes // 80) // part_bytes, _MOST_PARTS)
+        idle = self.target.multiprocessors / self._programs(config)
+        filling = int(min(config["waves"] * idle, max(length // 2, min(length, idle))))
         steps_per_part = cdiv(length, clamp(max(filling, cdiv(length, _MOST_STEPS)), 1, affordable))
         parts = cdiv(length, steps_per_part)
         if parts > 1:
             buffers = (schedule.allocate((parts, tensors.y.numel), dtype) for dtype in dtypes)
             tensors = tensors._replace(**dict(zip(("partial_values", "partial_indices"), buffers, strict=False)))
         schedule.launch(
-            tritonops_pool_bins, (programs, parts), tensors, tuple(map(number, (outputs, length, steps_per_part))),
-            *shared, team, warps=warps, registers=_REGISTERS, dependent=True,
+            tritonops_pool_bins, (cdiv(outputs * size, 32 * warps), parts), tensors,
+            tuple(map(number, (outputs, length, steps_per_part))), *shared, team, warps=warps, registers=_REGISTERS,
+            dependent=True,
         )  # fmt: skip
         if parts > 1:
             size = 32 if parts > 16 else 4
+            # It is told nothing of how the parts were loaded, so that one kernel serves all the ways.
+            shared = self.arguments([Taps(each.patch) for each in taps], blocks, 1, 128, [number(0)] * len(taps))
             schedule.launch(
-                tritonops_merge_bins, cdiv(outputs * size, 32 * warps), tensors._replace(**dict.fromkeys(self.sources)),
-                (number(outputs), number(parts)), *shared, Team(size, 32 * warps // size), warps=warps, dependent=True,
+                tritonops_merge_bins, cdiv(outputs * size, 128), tensors._replace(**dict.fromkeys(self.sources)),
+                (number(outputs), number(parts)), *shared, Team(size, 128 // size), warps=4, dependent=True,
             )  # fmt: skip
 
     @functools.cached_property
-    def reads_runs(self) -> bool:
+    def width(self) -> int:
+        """Elements in one load."""
+        return math.gcd(self.tensors.x.vector, self.tensors.x.span) if self._reads_runs else self._exact_width
+
+    @functools.cached_property
+    def _reads_runs(self) -> bool:
         """Whether to read past the ends of windows, for wider loads. The last vector must still end in the tensor."""
         x, (inner, *outer) = self.tensors.x, self.axes
         contiguous = inner.strides["x"] == inner.windows.dilation == 1 and not any(axis.pooled for axis in outer)
-        varying = [role for role in self.sources if inner.strides[role]]
-        alike = all(axis.strides[role] == axis.strides["x"] for role in varying for axis in self.axes)
-        width = math.gcd(x.vector, x.span)
-        return contiguous and alike and not x.misalignment and self._exact_width < width <= inner.windows.most_taps // 4
-
-    @functools.cached_property
-    def _width(self) -> int:
-        return math.gcd(self.tensors.x.vector, self.tensors.x.span) if self.reads_runs else self._exact_width
+        operands = [role for role in self.sources[1:] if inner.strides[role]]
+        alike = all(axis.strides[role] == axis.strides["x"] for role in operands for axis in self.axes)
+        if not (contiguous and alike) or x.misalignment or (operands and self.target.batch_invariant):
+            return False  # an operand that all samples share is alike only in a batch of one
+        return self._exact_width < math.gcd(x.vector, x.span) <= inner.windows.most_taps // 4
 
     @property
     def _exact_width(self) -> int:
         """Along a pooled axis, a vector must lie wholly inside a window or outside it."""
-        windows, width = self.axes[0].windows, self.load_width
+        windows = self.axes[0].windows
         if not self.axes[0].pooled:
-            return width
-        return (
-            1
-            if windows.adaptive or windows.dilation > 1
-            else math.gcd(width, windows.kernel, windows.before, windows.stride * (windows.count > 1))
-        )
+            return self.load_width
+        if windows.adaptive or windows.dilation > 1:
+            return 1
+        return math.gcd(self.load_width, windows.kernel, windows.before, windows.stride * (windows.count > 1))
 
     @functools.cached_property
     def _loads(self) -> list[int]:
         """That a window takes along each axis."""
         inner, *outer = (axis.windows.most_taps for axis in self.axes)
-        return [cdiv(inner + (self._width - 1) * self.reads_runs, self._width), *outer]
+        return [cdiv(inner + (self.width - 1) * self._reads_runs, self.width), *outer]
+
+    @functools.cached_property
+    def _rungs(self) -> list[int]:
+        """`_loads`, as kernels are compiled for them."""
+        return [next(rung for rung in self._ladder(i) if rung >= loads) for i, loads in enumerate(self._loads)]
+
+    def _ladder(self, i: int) -> tuple[int, ...]:
+        if not self.axes[i].windows.is_elastic:
+            return (self._loads[i],)
+        if sum(axis.pooled for axis in self.axes) == 1:
+            return _DOUBLING
+        return _COARSE if self.width > 1 else _FINE[:3] + _FINE[4:] if i else _FINE
 
     @property
-    def _outputs(self) -> int:
-        """Counting a vector of channels as one."""
-        return self.tensors.y.numel // (1 if self.axes[0].pooled else self._width)
+    def _teams(self) -> int:
+        """One for each output, or each vector of channels."""
+        return self.outputs // (1 if self.axes[0].pooled else self.width)
+
+    @property
+    def _wanted_team(self) -> int:
+        """The smallest that reads whole sectors and fills the GPU."""
+        filling = ceil_pow2(cdiv(512 * self.target.multiprocessors * 15 // 16, self._teams))
+        busy = ceil_pow2(cdiv(2 * math.prod(self._rungs), self._unroll))  # a larger team has too little to do
+        coalesced = clamp(ceil_pow2(self._rungs[0]) // (8 if self._reads_runs else 4), 1, 32)
+        return max(min(filling, busy), coalesced)
 
     @property
     def _unroll(self) -> int:
         """Loads that a thread has in flight."""
-        return clamp(128 // (self._width * self.tensors.x.dtype.itemsize), 8, 40) // (
-            self.streams + bool(self.tensors.indices)
-        )
+        loads = clamp(128 // (self.width * self.tensors.x.dtype.itemsize), 8, 40)
+        return loads // (self.streams + bool(self.tensors.indices))
 
     @property
     def _plane_axis(self) -> int | None:
         """Along which a team may take several planes."""
         unpooled = (i for i, axis in enumerate(self.axes) if i and not axis.pooled)
-        return next(unpooled, None) if self.axes[0].pooled and not self.reads_runs else None
+        return next(unpooled, None) if self.axes[0].pooled and not self._reads_runs else None
 
-    def _taps(self, i: int, team: Team, unrolled: int, steps: int) -> Taps:
-        windows, width, members = self.axes[i].windows, 1 if i else self._width, team.members[i]
+    def _across(self, most: int) -> int:
+        """Teams whose loads lie side by side."""
+        return 1 if self.axes[0].pooled else min(most, floor_pow2(self.axes[0].windows.size // self.width))
+
+    def _programs(self, config: Config) -> int:
+        return cdiv(self._teams * config["team"], config["planes"] * config["warps"] * 32)
+
+    def _taps(self, i: int, team: Team, unrolled: int) -> Taps:
+        windows, width, members = self.axes[i].windows, 1 if i else self.width, team.members[i]
         if not self.axes[i].pooled:
             planes = team.planes if i == self._plane_axis else 1
-            return window_taps.sliding(windows, planes, cdiv(windows.count, planes)) if i else window_taps.vector(width)
-        only_last = steps == 1 and windows.sure_taps >= (unrolled - 1) * members * width and not self.reads_runs
-        return window_taps.spaced(unrolled, members * width * windows.dilation, width, only_last)
+            return window_taps.sliding(windows, planes, windows.count % planes == 0) if i else window_taps.vector(width)
+        sure = 0
+        if self._rungs[i] <= members * unrolled and not team.runs:  # there is one step, so loads have one place
+            shorter = (rung for rung in self._ladder(i) if rung < self._loads[i])
+            sure = max(shorter, default=0) if windows.is_elastic else self._loads[i] * (not windows.is_ragged)
+        return window_taps.spaced(unrolled, members * width * windows.dilation, width, sure // members)
 
-    def _config(self, team: int, unroll: int, warps: int, waves: int, multiprocessors: int) -> Config:
-        vectors = 1 if self.axes[0].pooled else floor_pow2(self.axes[0].windows.size // self._width)
-        across = min(8 if waves else 4, vectors)
-        team = clamp(team, 1, min(32 * warps // across, floor_pow2(math.prod(self._loads) // 2)))
+    def _config(self, team: int, unroll: int, warps: int, waves: int) -> Config:
+        """With `waves` programs for each multiprocessor, if need be by splitting windows; with 0, none is split."""
+        most = min(32 * warps // self._across(8 if waves else 4), floor_pow2(math.prod(self._rungs) // 2))
+        team, planes = clamp(team, 1, most), 1
         members, unrolled = self._arrange(team, unroll)
-        planes = 1
-        # Only windows that take one step, which are never split between programs.
-        if self._plane_axis and all(
-            n <= count * each for n, count, each in zip(self._loads, members, unrolled, strict=True)
-        ):
-            spare = self._outputs * team // (512 * multiprocessors)
+        one_step = all(n <= count * each for n, count, each in zip(self._rungs, members, unrolled, strict=True))
+        if self._plane_axis and one_step:  # and so never split between programs
+            spare = self._teams * team // (512 * self.target.multiprocessors)
             planes = floor_pow2(min(unroll // math.prod(unrolled), spare, self.axes[self._plane_axis].windows.size, 8))
         return Config.of("bins", team=team, unroll=unroll, planes=planes, warps=warps, waves=waves)
 
     def _arrange(self, team: int, unroll: int) -> tuple[list[int], list[int]]:
         """Members, and loads per member and step, along each axis. Inner axes are served first."""
         members, unrolled = [], []
-        for loads in self._loads:
+        for loads in self._rungs:
             members.append(min(team, ceil_pow2(loads)))
             team //= members[-1]
             unrolled.append(cdiv(loads, members[-1]))
-        # Each shape of a step is a compile. So only a window that is done in one step has its shape followed closely.
-        close = [next((n for n in _CLOSE_FITS if n >= each), each) for each in unrolled]
-        if math.prod(close) <= unroll:
-            return members, close
-        for i, each in enumerate(unrolled):
-            unrolled[i] = min(floor_pow2(unroll), ceil_pow2(each) if each <= 4 else max(4, floor_pow2(each // 2)))
-            unroll //= unrolled[i]
+        if math.prod(unrolled) > unroll:  # a loop: its last step should not be mostly empty
+            for i, each in enumerate(unrolled):
+                unrolled[i] = min(floor_pow2(unroll), each if each <= 4 else max(4, floor_pow2(each // 2)))
+                unroll //= unrolled[i]
         return members, unrolled
 
 

@@ -62,24 +62,35 @@ class Patches(Job):
         regular = not any(each.adaptive or each.kernel > 2 * each.most_taps + 8 for each in windows)
         return regular and windows[0].kernel <= _LONGEST_ROW
 
-    def heuristic(self, multiprocessors: int) -> Config:
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.windows.kernel for axis in self.axes)
+
+    @property
+    def overlap(self) -> float:
+        return math.prod(axis.windows.overlap for axis in self.axes)
+
+    def heuristic(self) -> Config:
         inner = self._inner_patch()
-        most = self.tensors.y.numel // (inner * 512 * multiprocessors)  # leaves each multiprocessor enough threads
-        area = min(self._area(inner), floor_pow2(most) if self._overlap < 9 else 8)
-        return self._config(inner, area, self._can_share(inner), 4)
+        area, most = self._area(inner), self.outputs // (inner * 512 * self.target.multiprocessors)
+        if self._outer_overlap >= 9:
+            area = min(area, 8)
+        elif most < area:  # it would leave multiprocessors too few threads
+            area = floor_pow2(most) if self.is_tailored else 1 if self.is_small else min(area, 2)
+        return self._config(inner, area, self._can_share(inner), exact=self.is_tailored)
 
     def candidates(self) -> Iterator[Config]:
         usual = self._inner_patch()
-        narrower = [usual // 2] * (usual > 1 and self._overlap > 1)
+        narrower = [usual // 2] * (usual > 1 and self._outer_overlap > 1)
         wider = [usual * 2] * (usual == 1 or self.axes[0].windows.count % (usual * 2) == 0)
         for inner in [usual, *(wider if self.axes[0].pooled else narrower)]:
             area = self._area(inner)
             for share in (False, True)[: 1 + self._can_share(inner)]:
                 for each in (area // 4, area // 2, area, area * 2, area * 4) if inner == usual else (area // 2, area):
-                    yield self._config(inner, each, share, 4)
-        middle = self._config(usual, self._area(usual), self._can_share(usual), 4)
+                    yield self._config(inner, each, share)
+        middle = self._config(usual, self._area(usual), self._can_share(usual))
         yield from (middle.but(warps=2), middle.but(warps=8))
-        if self._overlap >= 3:
+        if self._outer_overlap >= 3:
             yield from (middle.but(registers=64), middle.but(registers=128))
 
     def build(self, config: Config, schedule: Schedule) -> None:
@@ -93,24 +104,25 @@ class Patches(Job):
             rows = min(patch * windows.kernel, (patch - 1) * windows.stride + windows.span)
             loads, registers = loads * rows, registers * rows
             fits = windows.kernel == 1 or (loads <= _MOST_LOADS and registers <= _MOST_REGISTERS)
-            taps.append(window_taps.sliding(windows, patch, blocks[-1]) if fits else window_taps.rolled(windows, patch))
+            taps.append(self._sliding(windows, patch, blocks[-1]) if fits else window_taps.rolled(windows, patch))
         before, after = _idle_threads(taps[0])
         total, working = math.prod(blocks), 32 - before - after
-        shared = self.arguments(taps, blocks, self._width(patches[0]), 32 * warps, schedule.target.dependent_launch)
+        shared = self.arguments(taps, blocks, self._width(patches[0]), 32 * warps)
         schedule.launch(
             tritonops_pool_patches, cdiv(total, working * warps), self.tensors, number(total), *shared, before, working,
             warps=warps, registers=config["registers"], dependent=True,
         )  # fmt: skip
 
     @property
-    def _overlap(self) -> float:
-        """Of windows along the outer axes."""
+    def _outer_overlap(self) -> float:
         return math.prod(max(1.0, axis.windows.kernel / axis.windows.stride) for axis in self.axes[1:])
 
     def _area(self, inner: int) -> int:
         """Rows in a patch: enough to keep 64 bytes in flight, and to share taps where windows overlap."""
         consumed = inner * math.prod(axis.windows.stride for axis in self.axes) * self.tensors.x.dtype.itemsize
-        return clamp(floor_pow2(64 // consumed), 8 if self._overlap >= 3 else 2 if self._overlap > 1 else 1, 32)
+        return clamp(
+            floor_pow2(64 // consumed), 8 if self._outer_overlap >= 3 else 2 if self._outer_overlap > 1 else 1, 32
+        )
 
     def _inner_patch(self) -> int:
         """The fewest outputs whose run is whole vectors. Long windows take more, to share their taps."""
@@ -128,14 +140,17 @@ class Patches(Job):
     def _blocks(self, inner: int, share: bool) -> int:
         """Along the innermost axis. Where threads share, every tap needs one that owns it."""
         windows = self.axes[0].windows
-        return max(
-            cdiv(windows.count, inner), cdiv(min(windows.size, windows.end), inner * windows.stride) if share else 0
-        )
+        owners = cdiv(min(windows.size, windows.end), inner * windows.stride) if share else 0
+        return max(cdiv(windows.count, inner), owners)
 
     def _inner_taps(self, inner: int, share: bool) -> Taps:
         if not self.axes[0].pooled and self._width(inner) == inner:
             return window_taps.vector(inner)
-        return window_taps.sliding(self.axes[0].windows, inner, self._blocks(inner, share), self._width(inner), share)
+        return self._sliding(self.axes[0].windows, inner, self._blocks(inner, share), self._width(inner), share)
+
+    def _sliding(self, windows: Windows, patch: int, blocks: int, width: int = 1, share: bool = False) -> Taps:
+        runs_fit = not self.is_small and blocks * patch * windows.stride <= windows.size
+        return window_taps.sliding(windows, patch, runs_fit, width, share)
 
     def _can_share(self, inner: int) -> bool:
         return self.tensors.indices is None and 0 < sum(_idle_threads(self._inner_taps(inner, True))) <= _MOST_IDLE
@@ -146,7 +161,7 @@ class Patches(Job):
         each = (2 * load.width if self.tensors.indices else cdiv(load.width * size, 4) for load in row.loads)
         return sum(each) * self.streams
 
-    def _config(self, inner: int, area: int, share: bool, warps: int) -> Config:
+    def _config(self, inner: int, area: int, share: bool, exact: bool = True) -> Config:
         """Grows the patch over the outer axes to `area` rows, each time where that saves the most loads."""
         row = self._inner_taps(inner, share)
         cells = inner * 3 if self.tensors.indices else sum(load.width for load in row.loads)
@@ -158,7 +173,9 @@ class Patches(Job):
         def saving(i: int) -> tuple[float, int]:
             windows = self.axes[i].windows
             halo = max(0, windows.span - windows.stride) if windows.kernel > 1 else 0
-            return halo / (2 * (patches[i] * windows.stride + halo)), i if halo or not self.axes[0].pooled else -i
+            # For batch invariance the batch grows last, so that its size cannot affect the other axes.
+            outwards = not halo and (self.axes[0].pooled or self.target.batch_invariant)
+            return halo / (2 * (patches[i] * windows.stride + halo)), -i if outwards else i
 
         while math.prod(patches[1:]) < area and 2 * math.prod(patches[1:]) * registers <= _MOST_ACCUMULATORS:
             # Windows of one tap cannot become a loop, so they grow only while their loads fit.
@@ -174,12 +191,12 @@ class Patches(Job):
             patches[max(growing, key=saving)] *= 2
         for i in range(1, len(patches)):
             count = self.axes[i].windows.count
-            if count <= SHORT_ROW:  # 17 rows are three patches of 6, rather than of 8
+            if exact and count <= SHORT_ROW:  # 17 rows are three patches of 6, rather than of 8
                 patches[i] = cdiv(count, cdiv(count, patches[i]))
             elif patches[i] > 8:  # each length is a compile, so longer axes have few to choose from
                 patches[i] = 16 if count > 96 else 8
         return Config.of(
-            "patches", **dict(zip(_KNOBS, patches, strict=False)), share=int(share), warps=warps, registers=_REGISTERS
+            "patches", **dict(zip(_KNOBS, patches, strict=False)), share=int(share), warps=4, registers=_REGISTERS
         )
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from ..._core.schedule import Config, Problem, Schedule, Sizes
 from ..._core.target import Target
@@ -17,40 +17,46 @@ _FEW_TAPS = 16  # one thread takes so small a window faster than a team would
 _MANY_TAPS = 64  # and beyond this, only if neighbouring windows have taps in common
 
 
+@dataclass(frozen=True)
 class Pooling:
-    """`whole` is the same call as a plain reduction, where it is one."""
-
-    def __init__(
-        self, tensors: Tensors, reducer: Reducer, windows: Sequence[Windows], sizes: Sizes, whole: Problem | None = None
-    ) -> None:
-        self._patches, self._bins = (
-            Patches.of(tensors, reducer, windows),
-            Bins.of(tensors, reducer, windows).flattened(),
-        )
-        self._whole, self._sizes, self._outputs = whole, sizes, tensors.y.numel
-        self._taps = math.prod(axis.windows.kernel for axis in self._patches.axes)
-        self._overlap = math.prod(axis.windows.overlap for axis in self._patches.axes)
+    tensors: Tensors
+    reducer: Reducer
+    windows: Sequence[Windows]
+    tuning_sizes: Sizes
+    whole: Problem | None = None  # the same call as a norm's reduction, where it is one
 
     def sizes(self) -> Sizes:
-        return self._sizes
+        return self.tuning_sizes
 
     def heuristic(self, target: Target) -> Config:
-        if self._whole and not self._bins.reads_runs:
-            return self._whole.heuristic(target)
-        small = self._taps <= (_MANY_TAPS if self._outputs >= 512 * target.multiprocessors else _FEW_TAPS)
-        walk = self._patches if self._patches.applies and (small or self._overlap >= 4) else self._bins
-        return walk.heuristic(target.multiprocessors)
+        patches, bins = self._walks(target)
+        if self.whole and bins.width < self.tensors.x.vector:  # it can reorder and fold dims to widen its loads
+            return self.whole.heuristic(target)
+        small = patches.taps <= (_MANY_TAPS if patches.outputs >= 512 * target.multiprocessors else _FEW_TAPS)
+        # A longer window that grows with the image would be a compile for each length.
+        small &= all(axis.windows.kernel <= 8 for axis in patches.axes if axis.windows.is_elastic)
+        if patches.applies and ((small and bins.width <= patches.load_width) or patches.overlap >= 4):
+            return patches.heuristic()
+        config = bins.heuristic()
+        splits_channels = config["waves"] and not bins.axes[0].pooled
+        return self.whole.heuristic(target) if self.whole and splits_channels else config
 
     def candidates(self, target: Target) -> Iterator[Config]:
-        if self._whole:
-            yield self._whole.heuristic(target)
-            yield from itertools.islice(self._whole.candidates(target), 0, None, 2)
-        if self._patches.applies and (self._taps <= _MANY_TAPS or self._overlap >= 2):
-            yield from self._patches.candidates() if not self._whole else [self._patches.heuristic(1)]
-        if not self._patches.applies or (self._taps > _FEW_TAPS and self._overlap < 8):
-            yield from self._bins.candidates(target.multiprocessors)
+        patches, bins = self._walks(target)
+        if self.whole:
+            yield self.whole.heuristic(target)
+            yield from itertools.islice(self.whole.candidates(target), 0, None, 2)
+        if patches.applies and (patches.taps <= _MANY_TAPS or patches.overlap >= 2):
+            yield from [patches.heuristic()] if self.whole else patches.candidates()
+        if not patches.applies or (patches.taps > _FEW_TAPS and patches.overlap < 8):
+            yield from bins.candidates()
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        if self._whole and config.algorithm not in ("patches", "bins"):
-            return self._whole.build(config, schedule)
-        return (self._patches if config.algorithm == "patches" else self._bins).build(config, schedule)
+        if self.whole and config.algorithm not in ("patches", "bins"):
+            return self.whole.build(config, schedule)
+        patches, bins = self._walks(schedule.target)
+        return (patches if config.algorithm == "patches" else bins).build(config, schedule)
+
+    def _walks(self, target: Target) -> tuple[Patches, Bins]:
+        call = (self.tensors, self.reducer, self.windows, target)
+        return Patches.of(*call), Bins.of(*call).flattened()

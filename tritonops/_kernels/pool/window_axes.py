@@ -14,12 +14,16 @@ from typing import Any, NamedTuple, Self
 import triton
 import triton.language as tl
 
+from ..._core.geometry import VECTOR_BYTES, View
+from ..._core.target import Target
 from ..._core.windows import Windows
 from ..common.axes import Number, index_type, number, whole
 from .fold import Fold, Reducer, Tensors
 from .window_taps import Taps
 
 SHORT_ROW = 32
+_SMALL_BYTES = 2 << 20
+_USUAL_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,12 @@ class Job:
     tensors: Tensors
     reducer: Reducer  # its factor has all of an average's divisor that is the same for every window
     axes: Sequence[Axis]
+    target: Target
+    outputs: int  # with nbytes, of the input, the size that heuristics plan for
+    nbytes: int
 
     @classmethod
-    def of(cls, tensors: Tensors, reducer: Reducer, windows: Sequence[Windows]) -> Self:
+    def of(cls, tensors: Tensors, reducer: Reducer, windows: Sequence[Windows], target: Target) -> Self:
         """`windows` are for the last dims. These keep their order, in which ties are broken."""
         x, factor, axes = tensors.x, reducer.factor, list[Axis]()
         channel = len(x.shape) - len(windows) - 1
@@ -89,11 +96,27 @@ class Job:
         if all(0 < x.strides[channel] < axis.strides["x"] for axis in axes[: len(windows)] if axis.windows.size > 1):
             axes.insert(0, axes.pop(len(windows)))
         axes = [axis for axis in axes if axis.pooled or axis.windows.size > 1] or axes[:1]
-        return cls(tensors, replace(reducer, factor=factor), _joined(axes, _join_unpooled))
+        outputs, nbytes = tensors.y.numel, x.numel * x.dtype.itemsize
+        if target.batch_invariant:  # the order of a sum follows from the plan, so every batch gets the same one
+            batch = math.prod(x.shape[:channel])
+            outputs, nbytes = (n // batch * _USUAL_BATCH for n in (outputs, nbytes))
+            tensors = tensors._replace(x=_as_any_sample(x) if channel else x)
+        return cls(tensors, replace(reducer, factor=factor), _joined(axes, _join_unpooled), target, outputs, nbytes)
 
     def flattened(self) -> Self:
         """With each axis that is pooled whole made part of the next: a 2 x 7 x 7 window of 7 x 7 planes is one run."""
         return replace(self, axes=_joined(self.axes, functools.partial(_join_whole, [*self.sources, "flat"])))
+
+    @property
+    def is_small(self) -> bool:
+        """Latency bounds such a call, so it gains nothing from a kernel of its own."""
+        return self.nbytes < _SMALL_BYTES
+
+    @property
+    def is_tailored(self) -> bool:
+        """Whether to compile for the very size: for the small, square planes of late layers, of which there are few."""
+        sizes = [axis.windows.size for axis in self.axes if axis.pooled]
+        return not self.is_small and len(set(sizes[:2])) == 1 and sizes[0] <= SHORT_ROW
 
     @functools.cached_property
     def sources(self) -> list[str]:
@@ -113,16 +136,15 @@ class Job:
         return math.gcd(x.vector, inner.windows.size, *(axis.strides["x"] for axis in outer))
 
     def arguments(
-        self, taps: Sequence[Taps], blocks: Sequence[int], load_width: int, threads: int, dependent: bool,
-        steps: Sequence[int] | None = None,
+        self, taps: Sequence[Taps], blocks: Sequence[int], load_width: int, threads: int,
+        steps: Sequence[Number] = (),
     ) -> tuple[tuple[Extent, ...], Fold, Walk]:  # fmt: skip
         """A walk in `steps` is told its windows' geometry only at run time."""
         inner, *outer = self.axes
         outer_strides = (axis.strides.get(role, 0) for axis in outer for role in ("y", "indices"))
         store_width = math.gcd(taps[0].patch, inner.windows.count, *outer_strides)
-        # A model's channels are compiled in, and so is the length of a short row, of which there are few. Where the
-        # next axis is dense, its taps then lie at constant offsets.
-        known = inner.windows.size <= SHORT_ROW and not steps if inner.pooled else inner.fixed
+        # Where the innermost size is compiled in and the next axis is dense, its taps lie at constant offsets.
+        known = self.is_tailored and not steps if inner.pooled else inner.fixed
 
         def stride(i: int, role: str) -> Number:
             row, width = (
@@ -153,12 +175,13 @@ class Job:
                     before=number(windows.before, compiled),
                     blocks=number(blocks[i], fixed),
                     magic=number(magic, fixed),
-                    shift=number(shift, fixed),
-                    steps=number(steps[i], steps[i] == 1) if steps else number(1, fixed=True),
+                    shift=number(shift + 1, fixed),  # 0 would be compiled in
+                    steps=steps[i] if steps else number(1, fixed=True),
                 )
             )
         fold = Fold.of(self.reducer, self.tensors, [axis.stretch for axis in self.axes])
-        return tuple(extents), fold, Walk(tuple(described), threads, self._index, dependent, load_width, store_width)
+        walk = Walk(tuple(described), threads, self._index, self.target.dependent_launch, load_width, store_width)
+        return tuple(extents), fold, walk
 
     @property
     def _index(self) -> tl.dtype:
@@ -169,6 +192,12 @@ class Job:
             padded = abs(windows.before) + max(size, windows.end) + 64 * windows.stride
             reaches += [(size + 1) * (count + 1) if windows.adaptive else padded, 2 * windows.span]
         return index_type(filter(None, self.tensors), *reaches).value
+
+
+def _as_any_sample(x: View) -> View:
+    """No better aligned than a sample from the middle of a batch would be."""
+    step = x.strides[0] if x.shape[0] > 1 else max(x.strides[0], x.span)
+    return replace(x, misalignment=x.misalignment or step * x.dtype.itemsize % VECTOR_BYTES)
 
 
 def _joined(axes: Sequence[Axis], join: Callable[[Axis, Axis], Axis | None]) -> list[Axis]:
@@ -220,7 +249,7 @@ def over_blocks(n: tl.tensor, extent: Extent) -> tl.tensor:
         quotient = n // extent.blocks
     else:
         product = tl.umulhi(n.to(tl.uint32) << 1, extent.magic.to(tl.uint32))
-        quotient = (product >> extent.shift.to(tl.uint32)).to(tl.int32)
+        quotient = (product >> (extent.shift - 1).to(tl.uint32)).to(tl.int32)
     return quotient
 
 

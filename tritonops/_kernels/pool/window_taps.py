@@ -52,9 +52,11 @@ def rolled(windows: Windows, patch: int) -> Taps:
     return Taps(patch, rolled=True, pitch=math.gcd(windows.dilation, windows.stride * (patch > 1)))
 
 
-def sliding(windows: Windows, patch: int, blocks: int, width: int = 1, shared: bool = False) -> Taps:
-    """`patch` neighbouring windows. If `shared`, taps beyond the thread's own run are lent by their owners."""
-    runs_fit = blocks * patch * windows.stride <= windows.size
+def sliding(windows: Windows, patch: int, runs_fit: bool, width: int = 1, shared: bool = False) -> Taps:
+    """`patch` neighbouring windows. Their strides make up the thread's *run*, which lies in the input if `runs_fit`.
+
+    If `shared`, taps beyond the run are lent by their owners.
+    """
     return _sliding(windows.kernel, windows.stride, windows.dilation, windows.before, patch, width, shared, runs_fit)
 
 
@@ -74,9 +76,9 @@ def _sliding(
     return Taps(patch, tuple(loads), tuple(loans), *_steps(windows, cells, max(1, kernel - 1) * dilation))
 
 
-def spaced(count: int, pitch: int, width: int, only_last: bool) -> Taps:
-    """One output from `count` loads, `pitch` apart. With `only_last`, no other can leave the window."""
-    loads = tuple(Load(i * pitch, width, i == count - 1 or not only_last) for i in range(count))
+def spaced(count: int, pitch: int, width: int, sure: int) -> Taps:
+    """One output from `count` loads, `pitch` apart. The first `sure` cannot leave the window."""
+    loads = tuple(Load(i * pitch, width, i >= sure) for i in range(count))
     cells = list(range(count * width))
     return Taps(1, loads, (), *_steps([cells], dict(enumerate(cells)), len(cells)))
 

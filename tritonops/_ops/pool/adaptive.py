@@ -53,7 +53,7 @@ def _adaptive(
     is_global = surely(input.numel() == 0) and all(n == 1 for n in wanted)
     sizes = spatial_sizes(input, rank, empty_from=0 if reducer.maximum else rank + 1 if is_global else 1)
     counts = integers("output_size", [size if n is None else n for n, size in zip(wanted, sizes, strict=True)])
-    return pooled(input, counts, lambda: list(map(Windows.bins, sizes, counts)), reducer, fused, bool(return_indices))
+    return pooled(input, counts, lambda: Windows.bins(sizes, counts), reducer, fused, bool(return_indices))
 
 
 @operator(Facts("pooling", by_planes(1), nn.AdaptiveMaxPool1d))
