@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from support import Call, listed
+from triton import knobs
 from triton.runtime import driver
 
 import tritonops
@@ -13,6 +14,7 @@ from tritonops._runtime import planning
 from tritonops._testing.driver import StandInDriver
 
 GRID_STREAM_FUNCTION = slice(0, 5)  # of a launcher's arguments; metadata and two hooks follow, then the kernel's own
+HOOKS = slice(7, 9)
 KERNEL_ARGUMENTS = slice(9, None)
 
 
@@ -96,3 +98,32 @@ def plans_after_threads(limit):
     grids = {launch[9][0]: launch[0] for launch in launches}
     wanted = {x.data_ptr(): Call("rms_norm", (x, (1024,)), {}).request().schedule().launches[0].grid[0] for x in inputs}
     return len(planning.plans.entries), grids, wanted
+
+
+def hooks_given(how):
+    """Whether the launcher gets an enter hook and an exit hook that would be called, before, with and after `how`."""
+    x, runtime = torch.zeros(8, 256), knobs.runtime
+
+    def given():
+        _, [launch] = launched(lambda: tritonops.rms_norm(x, (256,)))
+        return [bool(getattr(hook, "calls", hook)) for hook in launch[HOOKS]]
+
+    before = given()
+    with runtime.scope():
+        runtime.launch_enter_hook, runtime.launch_exit_hook = knobs.HookChain(), knobs.HookChain()
+        if how.startswith("add"):
+            getattr(runtime, how.split()[1]).add(print)
+        else:
+            setattr(runtime, how.split()[1], print)
+        during = given()
+    return before, during, given()
+
+
+def cpu_launches(takes_cpu_tensors):
+    stand_in = StandInDriver(target.DEFAULT, takes_cpu_tensors=takes_cpu_tensors)
+    driver.set_active(stand_in)
+    try:
+        tritonops.softmax(torch.zeros(3, 5 + takes_cpu_tensors), 1)
+    finally:
+        driver.set_active(installed())
+    return len(stand_in.launches)

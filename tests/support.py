@@ -68,6 +68,9 @@ class Case:
     make: Callable[[], Call]
     sweep: bool = False
     tolerance: float | None = None
+    wanted: Callable[..., list] | None = (
+        None  # from the call's arguments, where torch refuses them or answers otherwise
+    )
 
     def build(self):
         torch.manual_seed(0)
@@ -105,12 +108,17 @@ def listed(result):
 
 
 def assert_close(got, want, tolerance=None):
-    """`want` may be wider than `got`, whose dtype sets the tolerance."""
+    """`want` may be wider than `got`, whose dtype sets the tolerance. That shrinks with a result that is all small."""
     tolerance = tolerance or TOLERANCE.get(got.dtype, 0)
+    unit = 1.0
     if got.is_floating_point():
+        largest = want.detach().double().abs().nan_to_num(0, 0, 0).max().item() if want.numel() else 0.0
+        unit = min(max(largest, torch.finfo(got.dtype).tiny), 1.0)
         rounded = want.to(got.dtype).double()  # a value beyond the dtype's range is rightly infinite
         got, want = got.double(), torch.where(rounded.isinf(), rounded, want.double())
-    torch.testing.assert_close(got, want.to(got.device, got.dtype), rtol=tolerance, atol=tolerance, equal_nan=True)
+    torch.testing.assert_close(
+        got, want.to(got.device, got.dtype), rtol=tolerance, atol=tolerance * unit, equal_nan=True
+    )
 
 
 @contextlib.contextmanager
@@ -123,6 +131,13 @@ def poisoned():
         torch.use_deterministic_algorithms(False)
 
 
+def delivered(request, returned):
+    """All of a call's results, with those that it only wrote."""
+    slots = dict(zip(request.returned, returned, strict=True))
+    assert all(slots[name] is tensor for name, tensor in request.tensors.items() if name in slots)
+    return [(request.tensors | slots)[view.slot] for view in request.results]
+
+
 def run(subject, config=None, backwards=False):
     """The results, through the public function unless a configuration is forced. Proves that the kernels ran."""
     request = subject.request()
@@ -131,7 +146,7 @@ def run(subject, config=None, backwards=False):
     with poisoned(), interpreter.watch(backwards) as seen:
         results = listed(subject() if config is None else request.run(config))
     assert DEVICE == "cuda" or seen.kernels == planned
-    return results
+    return delivered(request, results)
 
 
 def check(subject, config=None, tolerance=None, twice=False):
@@ -142,12 +157,11 @@ def check(subject, config=None, tolerance=None, twice=False):
     for got, want, view in zip(results, wanted, oracle.results, strict=True):
         assert (got.dtype, got.shape, got.stride()) == (view.dtype, view.shape, view.strides)
         assert_close(got, want, tolerance)
-    out = ours.request().tensors.get("out")
-    assert out is None or results[0] is out
+    written = [tensor for name, tensor in ours.request().tensors.items() if name in oracle.call.slots]
     for name, tensor in ours.request().tensors.items():
         if name in oracle.call.updates:
             assert_close(tensor, oracle.tensors[name], tolerance or 2 * TOLERANCE[tensor.dtype])
-        elif tensor is not out:
+        elif not any(tensor is destination for destination in written):
             torch.testing.assert_close(tensor, oracle.tensors[name], rtol=0, atol=0, equal_nan=True)
     if twice:
         for got, again in zip(results, run(subject.copy(), config, backwards=True), strict=True):

@@ -136,7 +136,11 @@ CONVOLUTIONS = [
         "conv NaN stays in its windows",
         lambda: conv(with_value(randn(2, 3, 6, 6), (1, 0, 0, 0), math.nan), 4, (3, 3), padding=1),
     ),
-    Case("conv of no channels gives the bias", lambda: conv(randn(2, 0, 5, 6), 4, (3, 3), padding=1)),
+    Case(
+        "conv of no channels gives the bias",
+        lambda: conv(randn(2, 0, 5, 6), 4, (3, 3), padding=1),
+        wanted=lambda x, weight, bias: [bias.view(4, 1, 1).expand(2, 4, 5, 6)],
+    ),
     Case("conv empty batch", lambda: conv(randn(0, 3, 5, 6), 4, (3, 3))),
 ]
 

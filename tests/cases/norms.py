@@ -21,7 +21,10 @@ def running(channels):
 
 def fusions(*shape, dtype=torch.float32):
     return {
+        "pre_bias": randn(shape[-1], dtype=dtype),
+        "pre_mul": randn(*shape[:-1], 1, dtype=dtype),
         "pre_add": randn(*shape, dtype=dtype),
+        "post_mul_offset": 1.0,
         "return_sum": True,
         "post_mul": randn(shape[0], *[1] * (len(shape) - 2), shape[-1], dtype=dtype),
         "post_add": sliced(randn(*shape, dtype=dtype)),
@@ -33,11 +36,22 @@ def in_place(op, x, *args, **kwargs):
     return call(op, x, *args, **kwargs, out=x)
 
 
+def into_both(op, x, *args, **kwargs):
+    """As a server calls it: the result over the input, and the sum over the residual."""
+    stream = torch.randn_like(x)
+    return call(op, x, *args, **kwargs, pre_add=stream, sum_out=stream, out=x)
+
+
 def spoiled(x, **values):
     """Rows 0, 1, 2... get one of the values each, at different columns."""
     for row, value in enumerate(values.values()):
         x[row, (37 * row + 5) % x.shape[1]] = value
     return x
+
+
+def mean_and_var(x, dim):
+    """`torch.var_mean` makes an infinite mean NaN."""
+    return [x.double().mean(dim), x.double().var(dim, correction=0)]
 
 
 def masked_logits(length):
@@ -125,13 +139,24 @@ ACCURACY = [
     Case("half squares in grn", lambda: call("global_response_norm", torch.full((1, 3, 40, 40), 3000.0, dtype=HALF))),
     Case("half squares in normalize", lambda: call("normalize", torch.full((2, 64), 30000.0, dtype=HALF))),
     Case("eps below half precision", lambda: call("normalize", torch.zeros(2, 8, dtype=HALF))),
+    Case("denormal eps", lambda: call("normalize", torch.zeros(2, 8), eps=1e-40)),
+    Case("denormal eps under a root", lambda: call("rms_norm", torch.zeros(2, 8), [8], eps=1e-40)),
+    Case(
+        "denormal eps beside a root",
+        lambda: call("mean_variance_norm", torch.ones(2, 8), 1, 1e-40, eps_inside_sqrt=False),
+    ),
+    Case("numbers in float64", lambda: call("mul", randn(2, 8, dtype=DOUBLE) * 1e-200, -math.pi * 1e200)),
     Case("eps below single precision", lambda: call("rms_norm", randn(2, 8, dtype=DOUBLE) * 1e-30, [8], eps=1e-60)),
     Case("default rms eps", lambda: call("rms_norm", randn(3, 64, dtype=HALF) * 1e-3, [64])),
     Case("default rms eps in float64", lambda: call("rms_norm", randn(3, 64, dtype=DOUBLE) * 1e-8, [64])),
     Case("non-finite rows", lambda: call("layer_norm", spoiled(randn(4, 96), nan=NAN, up=INF, down=-INF), [96])),
     Case("non-finite rms rows", lambda: call("rms_norm", spoiled(randn(3, 96), nan=NAN, up=INF), [96])),
-    Case("infinite mean", lambda: call("moments", spoiled(randn(3, 96), up=INF, down=-INF), 1)),
-    Case("infinite mean of long rows", lambda: call("moments", spoiled(randn(2, 40000), up=INF, down=-INF), 1)),
+    Case("infinite mean", lambda: call("moments", spoiled(randn(3, 96), up=INF, down=-INF), 1), wanted=mean_and_var),
+    Case(
+        "infinite mean of long rows",
+        lambda: call("moments", spoiled(randn(2, 40000), up=INF, down=-INF), 1),
+        wanted=mean_and_var,
+    ),
     Case("masked logits", lambda: call("softmax", masked_logits(40), -1)),
     Case("masked logits of long rows", lambda: call("softmax", masked_logits(33000), -1)),
     Case("softmax cast first", lambda: call("softmax", randn(3, 40) * 20, -1, dtype=HALF)),
@@ -187,6 +212,14 @@ OPERANDS = [
     Case(
         "out of another layout",
         lambda: call("group_norm", channels_last(randn(2, 8, 6, 6)), 2, out=randn(2, 8, 6, 6, dtype=HALF)),
+    ),
+    Case("both in place", lambda: into_both("rms_norm", randn(4, 96, dtype=BF16), [96], return_sum=True)),
+    Case("both in place, split", lambda: into_both("group_norm", randn(1, 2, 200, 200), 1, pre_bias=randn(2, 1, 1))),
+    Case("sum over the input", lambda: call("layer_norm", x := randn(4, 20), [20], pre_mul=randn(20), sum_out=x)),
+    Case("sliced sum", lambda: call("standardize", randn(4, 20), pre_bias=randn(20), sum_out=sliced(randn(4, 20)))),
+    Case(
+        "wider bias",
+        lambda: call("instance_norm", randn(2, 4, 9, dtype=HALF), *running(4), pre_bias=randn(4, 1), return_sum=True),
     ),
     Case("sliced out", lambda: call("layer_norm", randn(4, 20), [20], out=sliced(randn(4, 20)))),
     Case(

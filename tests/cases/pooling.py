@@ -116,8 +116,14 @@ FAULTS = {
     "ceil_mode overhang": lambda: call("avg_pool2d", torch.ones(1, 1, 8, 8), 3, 3, ceil_mode=True),
     "half-precision sum": lambda: call("avg_pool1d", torch.full((1, 16), 60000, dtype=half), 8),
     "half-precision power": lambda: call("lp_pool1d", torch.full((1, 8), 300, dtype=half), 2, 2),
-    "index out of range": lambda: call("max_unpool1d", randn(2, 3), torch.tensor([[0, -1, 6], [2**32, 5, -7]]), 2),
 }
 
 CASES = [case for rank in (1, 2, 3) for case in first_cases(rank)]
 CASES += cases(WALKS, sweep=True) + cases(VARIANTS) + cases(FAULTS)
+CASES.append(
+    Case(
+        "pool index out of range",
+        lambda: call("max_unpool1d", randn(2, 3), torch.tensor([[0, -1, 6], [2**32, 5, -7]]), 2),
+        wanted=lambda x, *_: [torch.tensor([[x[0, 0], 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, x[1, 1]]])],
+    )
+)

@@ -43,6 +43,8 @@ def test_opcheck(op):
     variants = [arguments]
     if "out" in arguments:
         variants.append(arguments | {"out": torch.empty_like(listed(subject())[0])})
+    if arguments.get("return_sum"):
+        variants += [variant | {"sum_out": torch.empty_like(arguments["input"])} for variant in variants]
     for variant in variants:
         outcome = torch.library.opcheck(*OPERATORS[op].custom_op.overload(variant))
         assert set(outcome.values()) == {"SUCCESS"}

@@ -97,6 +97,24 @@ def test_dtensors_run_locally_or_are_redistributed(on_both_ranks, name):
     on_both_ranks(sharded_call, name)
 
 
+def fewer_rows_than_ranks(rank):
+    from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor
+
+    (x, r, _, w), mesh = inputs(), DeviceMesh("cpu", [0, 1])
+    token, residual = (distribute_tensor(t[:1, 0, 0], mesh, [Shard(0)], src_data_rank=None) for t in (x, r))
+    weight = distribute_tensor(w, mesh, [Replicate()], src_data_rank=None)
+    with collectives() as counter:
+        got = tritonops.layer_norm(token, (6,), weight, pre_add=residual, return_sum=True)
+    assert counter.get_total_counts() == 0 and all(t.placements == (Shard(0),) for t in got)
+    agree(got[0].full_tensor(), F.layer_norm((x + r)[:1, 0, 0], (6,), w))
+    plane = distribute_tensor(x[:, :1], mesh, [Shard(1)], src_data_rank=None)  # pooling refuses no channels
+    agree(tritonops.max_pool2d(plane, 2).full_tensor(), F.max_pool2d(x[:, :1], 2))
+
+
+def test_a_dim_shorter_than_the_mesh_is_not_gathered(on_both_ranks):
+    on_both_ranks(fewer_rows_than_ranks)
+
+
 def compiled_dtensor_call(rank):
     from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 import triton.language as tl
 from cases import CASES, SWEPT
+from support import call
 
 from tritonops._core.geometry import View
 from tritonops._core.target import TARGETS
@@ -63,6 +65,15 @@ def test_each_kernel_compiles(compiler, case, gpu):
 def test_every_variant_compiles(compiler, case, gpu):
     """Each algorithm of each case everywhere, and each candidate for the H100."""
     compile_all(compiler, case, gpu, every=gpu == "h100")
+
+
+def test_amd_gets_buffer_loads_where_a_tensor_is_under_2_gib(compiler):
+    def buffer_loads(rows):
+        request = call("activate", torch.empty(rows, 4096, device="meta"), "relu").request(TARGETS["mi300x"])
+        code = compiler.submit(request.schedule().launches[0], TARGETS["mi300x"]).result()
+        return any(opcode.startswith("buffer_load") for opcode in code.opcodes)
+
+    assert [buffer_loads(rows) for rows in (2**12, 2**17 + 1)] == [True, False]
 
 
 def fragile_tuples(value):

@@ -40,12 +40,15 @@ def calls(draw):
 
     fused = {
         "pre_add": maybe(operand(x.dtype)),
+        "pre_bias": maybe(operand()),
+        "pre_mul": maybe(operand()),
         "post_mul": maybe(operand()),
         "post_add": maybe(operand()),
         "activation": maybe(st.sampled_from(NAMES[:-1])),
         "out": maybe(st.just(x) | tensors(shape, x.dtype)),
     }
     fused["return_sum"] = fused["pre_add"] is not None and draw(st.booleans())
+    fused["post_mul_offset"] = 0.0 if fused["post_mul"] is None else draw(st.sampled_from([0.0, 1.0]))
     affine = {"weight": maybe(tensors(channels)), "bias": maybe(tensors(channels))}
     running = draw(tensors(channels, torch.float32)), torch.rand(channels) + 0.5
     dims = draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))

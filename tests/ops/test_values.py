@@ -1,9 +1,9 @@
 """Every case of the table against float64, on the GPU if there is one."""
 
 import pytest
-import torch
 from cases import CASES, FIRST_OF_OP, SWEPT
-from support import DEVICE, assert_close, check, listed
+from formulas import independently
+from support import DEVICE, assert_close, check, delivered, listed
 
 from tritonops._integration.operator import OPERATORS
 
@@ -22,9 +22,11 @@ def test_kernels(case):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_cpu_path(case):
     request = case.build().request()
-    wanted = [value.clone() for value in request.call.reference(torch.float64)]
-    for got, want, view in zip(listed(case.build().request().run_reference()), wanted, request.results, strict=True):
+    results = delivered(request, listed(request.run_reference()))
+    for got, view in zip(results, request.results, strict=True):
         assert (got.dtype, got.shape, got.stride()) == (view.dtype, view.shape, view.strides)
+    wanted = case.wanted(*case.build().args) if case.wanted else independently(case.build())
+    for got, want in zip(results, wanted, strict=True):
         assert_close(got, want, case.tolerance)
 
 

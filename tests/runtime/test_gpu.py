@@ -30,9 +30,17 @@ def test_graph_capture_of_a_first_call(op):
     torch.testing.assert_close(captured, subject(), rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_kernel_compiles_and_loads_during_a_capture():
+    x, graph = randn(3, 1237), torch.cuda.CUDAGraph()  # a width that no other test compiles
+    with torch.cuda.graph(graph):
+        captured = tritonops.layer_norm(x, (1237,))
+    graph.replay()
+    assert_close(captured, F.layer_norm(x.double(), (1237,)))
+
+
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
 @pytest.mark.parametrize("captured", [False, True])
-def test_overlapped_launches_wait_for_their_inputs(layout, captured):
+def test_dependent_launches_wait_for_their_inputs(layout, captured):
     """A chain of in-place calls, each reusing the scratch memory of the last, gives the bits of separate ones."""
     x, weight = layout(randn(2, 320, 64, 64)), randn(320)
 

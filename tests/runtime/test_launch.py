@@ -19,7 +19,7 @@ def test_the_launcher_gets_what_the_jit_would_give_it(child):
     # In one process, so that a plan cached for aligned tensors is there to be wrongly reused for the others.
     makers = [standin.rows, functools.partial(standin.rows, 1), functools.partial(standin.rows, 0, 3), standin.groups]
     seen = [child(standin.cached_and_jit, make) for make in makers]
-    assert [len(pairs) for pairs in seen] == [1, 1, 1, 3]
+    assert [len(pairs) for pairs in seen] == [1, 1, 1, 2]
     for pairs in seen:
         for ours, theirs in pairs:
             assert ours == theirs
@@ -39,3 +39,15 @@ def test_the_cache_is_bounded_and_thread_safe(child):
     size, grids, wanted = child(standin.plans_after_threads, 16)
     assert size == 16
     assert grids == wanted
+
+
+@pytest.mark.parametrize("verb", ["add", "assign"])
+@pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_profilers_hook_reaches_the_launcher(child, verb, hook):
+    before, during, after = child(standin.hooks_given, f"{verb} {hook}")
+    assert before == after == [False, False]
+    assert during == [hook == "launch_enter_hook", hook == "launch_exit_hook"]
+
+
+def test_cpu_tensors_run_the_kernels_only_under_a_driver_of_theirs(child):
+    assert [child(standin.cpu_launches, takes) for takes in (False, True)] == [0, 1]

@@ -11,10 +11,13 @@ from torch import Tensor
 from .activation import Activation
 
 
-class Fused(TypedDict, total=False):
+class Out(TypedDict, total=False):
+    out: Tensor | None
+
+
+class Steps(TypedDict, total=False):
     """Each is off by default. Schemas keep this order, so a new one goes last."""
 
-    out: Tensor | None
     out_dtype: torch.dtype | None
     pre_add: Tensor | None
     return_sum: bool
@@ -25,6 +28,10 @@ class Fused(TypedDict, total=False):
     pre_mul: Tensor | None
     post_mul_offset: float
     sum_out: Tensor | None
+
+
+class Fused(Out, Steps):
+    pass
 
 
 # The operands that broadcast to the input, in the order of their steps: before the norm, and after it.

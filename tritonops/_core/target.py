@@ -16,6 +16,7 @@ from .._compat import chosen_driver
 INTERPRETING: bool = triton.knobs.runtime.interpret
 # Only hardware can show that dependent launches are right, and they have run on none.
 _DEPENDENT = os.environ.get("TRITONOPS_OVERLAP_LAUNCHES") == "1" and not INTERPRETING
+_SINGLE_PASS = os.environ.get("TRITONOPS_SINGLE_PASS") == "1"  # likewise
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,19 @@ class Target:
     arch: int | str
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
+    l2_bytes: int
     warp_size: int = 32
     dependent_launch: bool = False  # whether a kernel may be set up while the one before it finishes
+    single_pass: bool = _SINGLE_PASS  # whether programs may wait for one another by default
     batch_invariant: bool = False  # whether a sample's bits must not depend on the size of its batch
 
 
 TARGETS = {
-    "a100": Target("NVIDIA A100-SXM4-80GB", "cuda", 80, 108, 166_912),
-    "h100": Target("NVIDIA H100 80GB HBM3", "cuda", 90, 132, 232_448, dependent_launch=_DEPENDENT),
-    "h200": Target("NVIDIA H200", "cuda", 90, 132, 232_448, dependent_launch=_DEPENDENT),
-    "b200": Target("NVIDIA B200", "cuda", 100, 148, 232_448),
-    "mi300x": Target("AMD Instinct MI300X", "hip", "gfx942", 304, 65_536, warp_size=64),
+    "a100": Target("NVIDIA A100-SXM4-80GB", "cuda", 80, 108, 166_912, 40 << 20),
+    "h100": Target("NVIDIA H100 80GB HBM3", "cuda", 90, 132, 232_448, 50 << 20, dependent_launch=_DEPENDENT),
+    "h200": Target("NVIDIA H200", "cuda", 90, 132, 232_448, 60 << 20, dependent_launch=_DEPENDENT),
+    "b200": Target("NVIDIA B200", "cuda", 100, 148, 232_448, 126 << 20),
+    "mi300x": Target("AMD Instinct MI300X", "hip", "gfx942", 304, 65_536, 4 << 20, warp_size=64),
 }
 DEFAULT = TARGETS["h100"]
 
@@ -48,7 +51,15 @@ def target_of(device: torch.device) -> Target:
     gpu: Any = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
     if torch.version.hip:
         arch = gpu.gcnArchName.partition(":")[0]
-        return Target(gpu.name, "hip", arch, gpu.multi_processor_count, gpu.shared_memory_per_block, gpu.warp_size)
+        return Target(
+            gpu.name,
+            "hip",
+            arch,
+            gpu.multi_processor_count,
+            gpu.shared_memory_per_block,
+            gpu.L2_cache_size,
+            gpu.warp_size,
+        )
     capability = 10 * gpu.major + gpu.minor
     return Target(
         gpu.name,
@@ -56,6 +67,7 @@ def target_of(device: torch.device) -> Target:
         capability,
         gpu.multi_processor_count,
         gpu.shared_memory_per_block_optin,
+        gpu.L2_cache_size,
         dependent_launch=_DEPENDENT and capability >= 90,
     )
 

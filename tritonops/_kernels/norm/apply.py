@@ -18,34 +18,40 @@ from ..common.fence import issue_loads
 from ..common.space import Dim, Space, collapse, extent, fold, leading, wasted
 from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of, write
 from .layout import Layout
-from .statistics import Parts, merge_parts, read_parts
-from .tiles import Operands, Tiling, load, offset_of, place, stacked
+from .merged import Merge, read_partials, statistics_of
+from .tiles import Operands, Tiling, load, place, stacked
 
 
 @triton.jit
 def tritonops_norm_apply(
-    tensors: Operands, tiling: Tiling, formula: Terms, parts: Parts, FOLLOWS: tl.constexpr
+    tensors: Operands, tiling: Tiling, formula: Terms, merge: Merge, FOLLOWS: tl.constexpr
 ) -> None:
     """FOLLOWS says that a first pass has just read the same input. This one then starts on what that left in L2."""
-    first = place(tiling, tl.num_programs(0) - 1 - tl.program_id(0) if FOLLOWS else tl.program_id(0))
+    program = tl.num_programs(0) - 1 - tl.program_id(0) if FOLLOWS else tl.program_id(0)
+    apply_tiles(tensors, tiling, formula, merge, program, FOLLOWS)
+
+
+@triton.jit
+def apply_tiles(
+    tensors: Operands, tiling: Tiling, formula: Terms, merge: Merge, program: tl.tensor, FOLLOWS: tl.constexpr
+) -> None:
+    first = place(tiling, program)
     tiles = stacked(tiling, first)
 
     await_previous(tiling.DEPENDENT & (not FOLLOWS))  # a first pass has waited for whatever wrote the input
     inputs = [read(tensors, tiling, tile, LAST_USE=FOLLOWS) for tile in tiles]
     await_previous(tiling.DEPENDENT & FOLLOWS)
-    # With no store in between, what is the same for every tile is loaded once.
+    parameters = [fetch(tensors, tiling, tile) for tile in tiles]  # what is the same for every tile is loaded once
+    centre, scale = 0.0, 1.0
+    if merge is not None:
+        partials = read_partials(tensors, tiling, formula, merge, first)
+        issue_loads()
+        centre, scale = statistics_of(tensors, tiling, formula, merge, first, partials)
     centres = [load(tensors.centre, tiling.strides.centre, tiling, tile) for tile in tiles]
     spreads = [load(tensors.spread, tiling.strides.spread, tiling, tile) for tile in tiles]
-    parameters = [fetch(tensors, tiling, tile) for tile in tiles]
-    if parts is not None:
-        where = offset_of(tiling.strides.partial_spread, tiling, (first.batch,))
-        partial_centres, partial_totals = read_parts(tensors, formula, parts, where, first.valid)
-    issue_loads()
+    if merge is None:
+        issue_loads()
 
-    centre, scale = 0.0, 1.0
-    if parts is not None:
-        centre, spread = merge_parts(partial_centres, partial_totals, formula, parts)
-        centre, scale = tl.sum(centre), tl.sum(scale_of(spread, formula))  # as scalars, with no layout to convert
     for k in tl.static_range(tiling.STACK):
         if tensors.centre is not None:
             centre = centres[k].to(formula.DTYPE)
@@ -107,15 +113,16 @@ def layout(space: Space, cut: Cut) -> Layout:
 
 
 def launch(
-    space: Space, formula: Formula, cut: Cut, schedule: Schedule, parts: Parts | None = None, follows: bool = True
+    tiles: Layout, terms: Terms, cut: Cut, schedule: Schedule, merge: Merge | None = None, follows: bool = True
 ) -> None:
-    terms = formula.argument(space, schedule.target)
-    layout(space, cut).launch(schedule, tritonops_norm_apply, terms, parts, tl.constexpr(follows), warps=cut.warps)
+    tiles.launch(schedule, tritonops_norm_apply, terms, merge, tl.constexpr(follows), warps=cut.warps)
 
 
-def _run_width(run: int, most: int, least: int) -> int:
-    """The widest tile that a contiguous run fills well."""
+def _run_width(run: int, most: int, least: int, fixed: bool = True) -> int:
+    """The widest tile that a contiguous run fills well. One that is not `fixed` has fewer to choose from."""
     widths = powers_of_two(min(least, ceil_pow2(run)), min(most, ceil_pow2(run)))
+    if not fixed:
+        widths = [cols for cols in widths if most // cols in (1, 4, 16) or cols == widths[0]]
     return next((cols for cols in reversed(widths) if wasted(run, cols) <= 1 / 8), widths[0])
 
 
@@ -131,19 +138,31 @@ def _cut(space: Space, sheet: bool, elements: int, warps: int, width: int | None
         cols = _run_width(run * math.gcd(depth, 16 * vector), width or 16 * vector, 4 * vector)
         return Cut(1, clamp(elements // cols, 1, ceil_pow2(depth * run // cols)), cols, warps)
     most = 8 * vector if _transposed_dim(dims) else elements
-    cols = _run_width(dims[0].size, most, min(most, 32 * vector if len(dims) > 1 else elements))
+    cols = _run_width(dims[0].size, most, min(most, 32 * vector if len(dims) > 1 else elements), dims[0].fixed)
     return Cut(0, clamp(elements // cols, 1, ceil_pow2(extent(dims[1:]))), cols, warps)
 
 
-def heuristic(space: Space, multiprocessors: int) -> Cut:
+def _is_sheet(space: Space) -> bool:
     dims, vector = _walked(space), space.views["x"].vector
-    sheet = False
-    if (shared := _shared_dim(dims)) and not _transposed_dim(dims):
-        varies = any(stride and not dims[shared].strides[role] for role, stride in dims[0].strides.items())
-        straddles = dims[0].size % vector != 0 and extent(dims[:shared]) % vector == 0 and dims[shared].size >= 4
-        sheet = varies or straddles
+    if not (shared := _shared_dim(dims)) or _transposed_dim(dims):
+        return False
+    inner = dims[: shared if dims[0].fixed else 1]  # a group's statistics vary only from one group to the next
+    varies = any(stride and not dims[shared].strides[role] for dim in inner for role, stride in dim.strides.items())
+    return varies or (dims[0].size % vector != 0 and extent(dims[:shared]) % vector == 0 and dims[shared].size >= 4)
+
+
+def heuristic(space: Space, multiprocessors: int) -> Cut:
+    dims, vector, sheet = _walked(space), space.views["x"].vector, _is_sheet(space)
     small = extent(dims) < 2 * multiprocessors * 128 * 4 * vector
     return _cut(space, sheet, 128 * vector * (1 if small else 4), 4)
+
+
+def merging(space: Space) -> Iterator[Cut]:
+    """Tiles that meet few reductions, and have many elements to share the cost of merging them."""
+    vector = space.views["x"].vector
+    if _is_sheet(space):
+        for warps, vectors, width in ((4, 4, 8), (4, 8, 8), (8, 8, 32)):
+            yield _cut(space, True, 32 * warps * vector * vectors, warps, width * vector)
 
 
 def candidates(space: Space) -> Iterator[Cut]:
@@ -174,7 +193,8 @@ class Elementwise:
         return (Config.of("apply", **vars(cut)) for cut in candidates(self.space))
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        launch(self.space, self.formula, Cut(**dict(config.knobs)), schedule, follows=False)
+        cut, terms = Cut(**dict(config.knobs)), self.formula.argument(self.space, schedule.target)
+        launch(layout(self.space, cut), terms, cut, schedule, follows=False)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load, store
 
 Measure = Literal["centred", "exp", "value", "square", "abs", "negated_abs", "nonzero", "power"]
 Fold = Literal["mean", "sum", "max"]
-Scale = Literal["rsqrt", "sqrt_plus", "norm", "none"]
+Scale = Literal["rsqrt", "sqrt_plus", "norm", "response", "none"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,18 @@ class Formula:
     | centred   | mean    | (s - centre)²         |
     | exp       | maximum | exp(s - centre), which also stands in for `s - centre` above |
     | value, square, abs, negated_abs, nonzero, power | none | s, s², abs(s), -abs(s), s != 0, abs(s) ** power |
+
+    | scale     | of a spread `v` |
+    |-----------|-----------------|
+    | rsqrt     | rsqrt(v + eps) |
+    | sqrt_plus | 1 / (sqrt(v) + eps) |
+    | norm      | 1 / max(the root of v that undoes the measure, eps) |
+    | response  | sqrt(v) / (its mean over `channels` + eps), which the merge works out; `s` itself is added too |
     """
 
     measure: Measure = "centred"
     fold: Fold = "mean"
-    scale: Scale = "rsqrt"  # rsqrt(v + eps); "sqrt_plus": 1 / (sqrt(v) + eps); "norm": 1 / max(root of v, eps)
+    scale: Scale = "rsqrt"
     eps: float = 0.0
     power: float | None = None
     weight_offset: float | None = None
@@ -45,6 +52,7 @@ class Formula:
     momentum: float | None = None  # of the running statistics
     pre_activation: Activation = None
     activation: Activation = None
+    channels: int | None = None  # of the scale "response"
     sum_dtype: torch.dtype | None = None  # what `s` is rounded to, if it is
 
     @property
@@ -67,6 +75,7 @@ class Formula:
                 *(real(n, compute) for n in numbers),
                 tl.constexpr(triton_dtype(self.sum_dtype)) if rounds and self.sum_dtype else None,
                 *map(tl.constexpr, (triton_dtype(compute), self.measure, self.fold, self.scale)),
+                self.channels and tl.constexpr(self.channels),
                 tl.constexpr(target.batch_invariant),
             )
         )
@@ -88,6 +97,7 @@ class Terms(NamedTuple):
     MEASURE: Any
     FOLD: Any
     SCALE: Any
+    CHANNELS: Any
     PAIRWISE: Any  # whether sums take an order of their own, and not the one that is quickest for the tile
 
 
@@ -133,6 +143,8 @@ def scale_of(spread: tl.tensor, formula: Terms) -> tl.tensor:
     eps = value_of(formula.eps, formula.DTYPE)
     if formula.SCALE == "none":
         scale = tl.full((1, 1), 1, formula.DTYPE)
+    elif formula.SCALE == "response":
+        scale = spread
     elif formula.SCALE == "rsqrt":
         scale = tl.rsqrt(spread + eps)
     elif formula.SCALE == "sqrt_plus":
@@ -159,7 +171,8 @@ def epilogue(
         y = exp(y)
     if formula.weight_offset is not None:
         weight += value_of(formula.weight_offset, formula.DTYPE)
-    y *= scale if tensors.weight is None else scale * weight
+    gain = scale if tensors.weight is None else scale * weight
+    y *= gain + 1.0 if formula.SCALE == "response" else gain
     if tensors.bias is not None:
         y += bias
     if formula.factor is not None:

@@ -16,7 +16,7 @@ from ..common.axes import Number, constants, index_type, number
 from ..common.space import Dim, collapse, extent
 from .tiles import PARTIALS, RESULTS, Operands, Strides, Term, Tiling
 
-_VECTOR = 8  # the most elements in one access
+_SHORT = 256  # elements: of longer runs, only whether whole vectors divide them is worth a kernel of its own
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,15 @@ class Layout:
         return bool(dims) and any(dims[0].strides.get(role) == 1 for role in ("x", "y"))
 
     def _size(self, dims: Sequence[Dim], axis: Sequence[Dim]) -> Number:
-        """Only along memory is it worth a kernel of its own to know that whole vectors divide a size."""
-        return number(extent(dims), all(dim.fixed for dim in dims), _VECTOR if self._is_contiguous(axis) else 1)
+        unit = self._unit([extent(dims)]) if self._is_contiguous(axis) else 1
+        return number(extent(dims), all(dim.fixed for dim in dims), unit)
+
+    def _unit(self, numbers: Sequence[int]) -> int:
+        """How many elements the compiler may take in one access, as far as these sizes or strides have a say."""
+        vector = self.views["x"].vector if "x" in self.views else 1
+        unit = math.gcd(vector, *numbers)
+        is_model = any(self._is_contiguous(axis) and axis[0].fixed for axis in (self.rows, self.cols))
+        return unit if is_model or unit == vector or (unit == 4 and min(numbers) <= _SHORT) else 1
 
     def _strides(self, role: str, sizes: dict[tuple[int, int], Number]) -> Strides:
         axes = (self.batch, self.rows, self.cols)
@@ -110,7 +117,7 @@ class Layout:
         # then moves whole tiles between the two through shared memory. A smaller one is simply repeated by each thread.
         tall = has_rows or bool(inner and inner.strides[role] == 1 and not self._is_contiguous(self.rows))
         # All that a stride tells the compiler is how wide an access can be, which its least aligned one decides.
-        unit = 1 if role in PARTIALS else math.gcd(_VECTOR, *(stride for *_, stride in terms if stride != 1))
+        unit = 1 if role in PARTIALS else self._unit([stride for *_, stride in terms if stride != 1])
         return Strides(
             tuple(
                 Term(number(stride, stride == 1, unit), *map(tl.constexpr, places))

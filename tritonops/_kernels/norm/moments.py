@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -23,6 +24,7 @@ from .tiles import INPUTS, PARTIALS, STATISTICS, Operands, Tiling, offset_of, pl
 
 _CHUNKS = 4
 _MOST_PARTS = 8192  # one program merges them in registers
+_MOST_IN_A_SLAB = 256  # splits of one reduction, which every program of the second pass merges
 _MOST_STEPS = 256  # a lane adds up its steps one after another, so more would cost digits
 _INVARIANT_STEPS = 4  # of a split, where the batch has no say: partial results then stay under 2% of the input
 _SHORT_RUN = 16 * VECTOR_BYTES
@@ -32,11 +34,18 @@ _SHORT_RUN = 16 * VECTOR_BYTES
 def tritonops_partial_moments(
     tensors: Operands, tiling: Tiling, formula: Terms, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr
 ) -> None:
-    """Each split leaves PER_SPLIT partial results for each reduction. STAGES is 0 for splits of one step."""
-    first, span = place(tiling, tl.program_id(0)), whole(tiling.span, tiling.INDEX)
-    length = tl.minimum(span, whole(tiling.cols, tiling.INDEX) - first.start)
     await_previous(tiling.DEPENDENT)
     admit_next(tiling.DEPENDENT)
+    take_partials(tensors, tiling, formula, tl.program_id(0), PER_SPLIT, STAGES)
+
+
+@triton.jit
+def take_partials(
+    tensors: Operands, tiling: Tiling, formula: Terms, program: tl.tensor, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr
+) -> None:
+    """Each split leaves PER_SPLIT partial results for each reduction. STAGES is 0 for splits of one step."""
+    first, span = place(tiling, program), whole(tiling.span, tiling.INDEX)
+    length = tl.minimum(span, whole(tiling.cols, tiling.INDEX) - first.start)
 
     if STAGES > 0:
         centre, total = stream(tensors, tiling, formula, first, length, STAGES)
@@ -56,8 +65,8 @@ def tritonops_merge_moments(tensors: Operands, tiling: Tiling, formula: Terms, p
     tile = place(tiling, tl.program_id(0))
     admit_next(tiling.DEPENDENT)
     await_previous(tiling.DEPENDENT)
-    where = offset_of(tiling.strides.partial_spread, tiling, (tile.batch, tile.row)) + tl.zeros_like(tile.row)
-    centres, totals = read_parts(tensors, formula, parts, where, tile.row < whole(tiling.rows, tiling.INDEX))
+    group = offset_of(tiling.strides.partial_spread, tiling, (tile.batch, tile.row)) + tl.zeros_like(tile.row)
+    centres, totals = read_parts(tensors, formula, parts, group, tile.row < whole(tiling.rows, tiling.INDEX))
     issue_loads()
     centre, spread = merge_parts(centres, totals, formula, parts)
     publish(tensors, tiling, formula, tile, centre, spread, value_of(parts.elements, formula.DTYPE))
@@ -74,13 +83,6 @@ class Split:
     stages: int  # of the pipeline that copies later steps to shared memory while one is summed; 1 for none
 
 
-@dataclass(frozen=True)
-class Partials:
-    space: Space  # the one that was given, with the partial results as operands
-    parts: Parts
-    count: int  # for each reduction
-
-
 def channel_run(dims: Sequence[Dim], itemsize: int) -> int:
     """How many leading elements make up the "channels" of channels-last data; 0 if reductions lie along memory.
 
@@ -93,14 +95,14 @@ def channel_run(dims: Sequence[Dim], itemsize: int) -> int:
     return extent(dims[: 1 + dims[0].reduced])
 
 
-def _channels(space: Space, target: Target) -> int:
+def channels(space: Space, target: Target) -> int:
     dims = space.sample if target.batch_invariant else space.only(["x"]).dims
     return channel_run(dims, space.views["x"].dtype.itemsize)
 
 
 def _axes(space: Space, split: Split, target: Target) -> tuple[list[Dim], list[Dim], list[Dim]]:
     """Batch, rows and columns. Reduced dims among the rows are merged later."""
-    run, dims = _channels(space, target), list(space.dims)
+    run, dims = channels(space, target), list(space.dims)
     if not run or target.batch_invariant:  # the batch may lie anywhere in memory, and must not move a reduced dim
         short = space.sample[0].size if run and space.sample[0].reduced else 1
         count = next(i for i in range(len(dims) + 1) if extent(space.reduced[:i]) >= short)
@@ -115,62 +117,82 @@ def _axes(space: Space, split: Split, target: Target) -> tuple[list[Dim], list[D
     return [dim for dim in rest if not dim.reduced], rows, [dim for dim in rest if dim.reduced]
 
 
-def launch_partials(
-    space: Space, formula: Formula, split: Split, schedule: Schedule, numbering: Sequence[int] | None = None
-) -> Partials:
-    """`numbering` gives the strides that number the reductions; by default they follow the input's order."""
-    numbering = numbering or space.group_strides()
-    groups, dtype, roles = extent(space.kept), formula.compute_dtype(space), PARTIALS[not formula.has_centre :]
-    # As an operand, the numbering lets dims be joined only where the partial results allow it too.
-    numbered = space.adding("group", space.views["x"], numbering).only([*INPUTS, "group"])
-    batch, rows, cols = _axes(numbered, split, schedule.target)
-    width, length, step = extent(dim for dim in rows if dim.reduced), extent(cols), split.cols * _CHUNKS
-    wanted = cdiv(split.waves * schedule.target.multiprocessors, extent(batch) * cdiv(extent(rows), split.rows))
-    budget = max(1 << 19, space.views["x"].nbytes // 80) // (groups * width * len(roles) * dtype.itemsize)
-    splits = clamp(max(min(wanted, budget), cdiv(length, step * _MOST_STEPS)), 1, max(1, _MOST_PARTS // width))
-    steps = max(1, length // (splits * step) if splits == wanted <= budget // 2 else cdiv(length, splits * step))
-    if schedule.target.batch_invariant:
-        steps = _INVARIANT_STEPS
-    steps = max(steps, cdiv(length, max(1, _MOST_PARTS // width) * step))
-    splits = cdiv(length, steps * step)
-    count = splits * width
-    buffers = {role: schedule.allocate((groups, count), dtype) for role in roles}
+@dataclass(frozen=True)
+class Partials:
+    """A first pass, and where it leaves its results."""
 
-    def placed(dims: list[Dim], among_rows: bool = False) -> Iterator[Dim]:
-        inner = 1
-        for dim in dims:
-            stride = inner if among_rows and dim.reduced else dim.strides["group"] * count
-            inner *= dim.size if dim.reduced else 1
-            yield replace(dim, strides={**dim.strides, **dict.fromkeys(roles, stride)})
+    space: Space  # the one that was given, with the partial results as operands whose strides number the reductions
+    formula: Formula
+    layout: Layout
+    parts: Parts
+    constants: tuple[Any, ...]
+    warps: int
 
-    views = {role: view for role, view in numbered.views.items() if role != "group"} | buffers
-    axes = (list(placed(batch)), list(placed(rows, among_rows=True)), list(placed(cols)))
-    span = steps * step
-    tiles = Layout(views, *axes, split.rows, split.cols, _CHUNKS, number(span, unit=step))
-    constants = map(tl.constexpr, (width, split.stages if steps > 1 else 0))
-    terms = formula.argument(space, schedule.target)
-    tiles.launch(schedule, tritonops_partial_moments, terms, *constants, warps=split.warps)
+    @classmethod
+    def of(cls, space: Space, formula: Formula, split: Split, schedule: Schedule, slabs: int = 1) -> Partials:
+        """Each of so many `slabs` is to fill the GPU. The strides of an operand "group" number the reductions."""
+        if "group" not in space.views:
+            space = space.adding("group", space.views["x"], space.group_strides())
+        groups, dtype, roles = extent(space.kept), formula.compute_dtype(space), PARTIALS[not formula.has_centre :]
+        # As an operand, the numbering lets dims be joined only where the partial results allow it too.
+        numbered, target = space.only([*INPUTS, "group"]), schedule.target
+        batch, rows, cols = _axes(numbered, split, target)
+        width, length, step = extent(dim for dim in rows if dim.reduced), extent(cols), split.cols * _CHUNKS
+        wanted = cdiv(split.waves * target.multiprocessors * slabs, extent(batch) * cdiv(extent(rows), split.rows))
+        room = max(1 << 19, space.views["x"].nbytes // 80) // (groups * width * len(roles) * dtype.itemsize)
+        wanted = min(wanted, _MOST_IN_A_SLAB) if slabs > 1 else wanted
+        steps = _INVARIANT_STEPS if target.batch_invariant else _steps(length, step, wanted, room)
+        span = step * max(steps, cdiv(length, max(1, _MOST_PARTS // width) * step))
+        splits = cdiv(length, span)
+        count = splits * width
+        # Many short lists are read as one tile, in vectors. A long or lone one has a kernel for each power of two.
+        is_tile = channels(space, target) and ceil_pow2(count) <= max(count, room * width)
+        block = ceil_pow2(count) if is_tile or formula.channels else max(ceil_pow2(count), 32)
+        pitch = number(block, fixed=True) if is_tile else number(count)
+        buffers = {role: schedule.allocate((groups, pitch.value), dtype) for role in roles}
 
-    for role, buffer in buffers.items():
-        space = space.adding(role, buffer, [stride * count for stride in numbering])
-    numbers = (count, count - width, span, length - (splits - 1) * span, length * width)
-    parts = Parts._make((*(real(n, dtype) for n in numbers), tl.constexpr(max(ceil_pow2(count), 32))))
-    return Partials(space, parts, count)
+        def placed(dims: list[Dim], among_rows: bool = False) -> Iterator[Dim]:
+            inner = 1
+            for dim in dims:
+                stride = inner if among_rows and dim.reduced else dim.strides["group"] * pitch.value
+                inner *= dim.size if dim.reduced else 1
+                yield replace(dim, strides={**dim.strides, **dict.fromkeys(roles, stride)})
+
+        views = {role: view for role, view in numbered.views.items() if role != "group"} | buffers
+        axes = (list(placed(batch)), list(placed(rows, among_rows=True)), list(placed(cols)))
+        layout = Layout(views, *axes, split.rows, split.cols, _CHUNKS, number(span, unit=step))
+        for role, buffer in buffers.items():
+            space = space.adding(role, buffer, [dim.strides["group"] for dim in space.dims])
+        numbers = (count, count - width, span, length - (splits - 1) * span, length * width)
+        parts = Parts._make((number(groups), pitch, *(real(n, dtype) for n in numbers), tl.constexpr(block)))
+        constants = (tl.constexpr(width), tl.constexpr(split.stages if span > step else 0))
+        return cls(space.only(space.views.keys() - {"group"}), formula, layout, parts, constants, split.warps)
+
+    def launch(self, schedule: Schedule) -> None:
+        terms = self.formula.argument(self.space, schedule.target)
+        self.layout.launch(schedule, tritonops_partial_moments, terms, *self.constants, warps=self.warps)
 
 
-def launch_merge(partials: Partials, formula: Formula, schedule: Schedule) -> None:
-    """Writes the statistics that are operands of `partials.space`."""
-    space, block = partials.space.only(PARTIALS + STATISTICS), partials.parts.BLOCK.value
+def _steps(length: int, step: int, wanted: int, room: int) -> int:
+    """Of each split, for about `wanted` splits, and no more than there is `room` for."""
+    splits = max(1, min(wanted, room), cdiv(length, step * _MOST_STEPS))
+    is_roomy = splits == wanted <= room // 2 and wanted != _MOST_IN_A_SLAB
+    return max(1, length // (splits * step) if is_roomy else cdiv(length, splits * step))
+
+
+def launch_merge(partials: Partials, space: Space, schedule: Schedule) -> None:
+    """Writes the statistics that are operands of `space`."""
+    terms = partials.formula.argument(space, schedule.target)
+    space, block = space.only(PARTIALS + STATISTICS), partials.parts.BLOCK.value
     # Short merges come in thousands, and a program for each would take longer to start than to run.
     block_rows, warps = (512 // block, 4) if block <= 64 else (1, clamp(block // 256, 1, 16))
     rows, batch = leading(space.kept, block_rows)
     tiles = Layout(space.views, batch, rows, [], block_rows, 1)
-    terms = formula.argument(partials.space, schedule.target)
     tiles.launch(schedule, tritonops_merge_moments, terms, partials.parts, warps=warps)
 
 
 def _split(space: Space, target: Target, warps: int, waves: int, vectors: int = 8, stages: int = 3) -> Split:
-    vector, run = space.views["x"].vector, _channels(space, target)
+    vector, run = space.views["x"].vector, channels(space, target)
     rows = 1
     if run:
         widths = powers_of_two(4 * vector, max(4, vectors) * vector)

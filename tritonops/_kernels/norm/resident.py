@@ -152,8 +152,16 @@ def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | 
     if is_across(space):
         config = _fitted(space, formula, next(cols for cols in _widths(length, 8) if cdiv(length, cols) <= 5))
         return config if config and config["rows"] >= min(2 * vector, ceil_pow2(groups)) else None
-    few = groups < 2 * multiprocessors  # latency decides, so spread each row over more threads
-    cols = ceil_pow2(length) // 2 if few and 1024 < length <= 16384 else _row_width(length, vector)
+    # Latency decides, so spread each row over more threads.
+    few = groups < 2 * multiprocessors or groups * length <= 256 * vector * multiprocessors
+    if few and 1024 < length <= 16384:
+        cols = ceil_pow2(length) // 2
+    elif all(dim.fixed for dim in space.reduced):
+        cols = _row_width(length, vector)
+    elif few and length <= 1024:  # a length that changes from call to call should seldom need a new kernel
+        cols = next(n for n in (16, 64, 256, 1024) if length <= n)
+    else:
+        cols = ceil_pow2(length) // (4 if length > 8 * vector else 1)
     return _fitted(space, formula, cols, few)
 
 

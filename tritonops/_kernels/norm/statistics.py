@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.axes import whole
 from ..common.epilogue import activate, exp, value_of
 from ..common.fence import issue_loads
 from .formula import Terms, prologue, read
@@ -21,6 +22,8 @@ INF = tl.constexpr(float("inf"))
 class Parts(NamedTuple):
     """The partial results of one reduction: `count` of them, the first `full` over `span` elements each."""
 
+    groups: Any  # reductions
+    pitch: Any  # from one reduction's results to the next one's
     count: Any
     full: Any
     span: Any
@@ -193,23 +196,22 @@ def stream(
 
 
 @triton.jit
-def read_parts(tensors: Operands, formula: Terms, parts: Parts, first: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """The centres and totals of the partial results that begin at `first`."""
-    part = tl.arange(0, parts.BLOCK)
-    mask = exists & (part < value_of(parts.count, formula.DTYPE))
-    total = tl.load(tensors.partial_spread + first + part, mask, -INF if formula.FOLD == "max" else 0)
-    centre = total
-    if tensors.partial_centre is not None:
-        centre = tl.load(tensors.partial_centre + first + part, mask, -INF if formula.MEASURE == "exp" else 0)
+def read_parts(tensors: Operands, formula: Terms, parts: Parts, group: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    """The centres and totals of a reduction's partial results, or of a column of reductions'."""
+    part, pitch = tl.arange(0, parts.BLOCK), whole(parts.pitch, group.dtype)
+    offsets, mask = group * pitch + part, exists & (part < pitch)  # no narrower a mask, or loads would be narrow too
+    total = tl.load(tensors.partial_spread + offsets, mask, 0)
+    centre = total if tensors.partial_centre is None else tl.load(tensors.partial_centre + offsets, mask, 0)
     return centre, total
 
 
 @triton.jit
 def merge_parts(centre: tl.tensor, total: tl.tensor, formula: Terms, parts: Parts) -> tl.tuple:
     """Centre and spread from what `read_parts` gave, always in the same order."""
-    part = tl.arange(0, parts.BLOCK)
     count, full, span, tail = [value_of(n, formula.DTYPE) for n in (parts.count, parts.full, parts.span, parts.tail)]
-    share = 1.0 / value_of(parts.elements, formula.DTYPE)
+    part, share = tl.arange(0, parts.BLOCK), 1.0 / value_of(parts.elements, formula.DTYPE)
+    centre = tl.where(part < count, centre, -INF if formula.MEASURE == "exp" else 0.0)
+    total = tl.where(part < count, total, -INF if formula.FOLD == "max" else 0.0)
     centre, total = _merge(tl.where(part < count, tl.where(part < full, span, tail), 0), centre, total, formula, share)
     return centre, total * share if formula.FOLD == "mean" else total
 

@@ -16,7 +16,7 @@ from ..common.space import Space, extent
 from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of, write
 from .resident import is_across, layout
 from .statistics import publish, stream
-from .tiles import Operands, Tiling, place, side_by_side
+from .tiles import INPUTS, Operands, Tiling, place, side_by_side
 
 _MOST_STEPS = 1024  # a lane adds up its steps one after another, so more would cost digits
 
@@ -45,6 +45,8 @@ def tritonops_norm_streamed(tensors: Operands, tiling: Tiling, formula: Terms, S
 
 
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
+    if "y" in space.views:
+        schedule.reread_bytes = sum(space.views[role].nbytes for role in INPUTS if role in space.views)
     tiles, terms = layout(space, config, config["chunks"]), formula.argument(space, schedule.target)
     tiles.launch(schedule, tritonops_norm_streamed, terms, tl.constexpr(config["stages"]), warps=config["warps"])
 

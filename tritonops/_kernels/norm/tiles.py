@@ -29,7 +29,7 @@ def _by_role(name: str, *roles: str) -> Any:
 
 
 # A value for each role: a tensor, its strides, or a tile of it. None is compiled away.
-Operands: Any = _by_role("Operands", *INPUTS, *PARAMETERS, *RESULTS, *STATISTICS, *PARTIALS)
+Operands: Any = _by_role("Operands", *INPUTS, *PARAMETERS, *RESULTS, *STATISTICS, *PARTIALS, "counters")
 Inputs: Any = _by_role("Inputs", *INPUTS)
 Parameters: Any = _by_role("Parameters", *PARAMETERS)
 

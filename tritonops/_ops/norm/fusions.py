@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.activation import parse_activation
-from ..._core.fused import EPILOGUE, OPERANDS, PROLOGUE, Fused
+from ..._core.fused import EPILOGUE, OPERANDS, PROLOGUE, Steps
 from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
 from ..._kernels.common.space import Space
@@ -52,7 +52,7 @@ def along(views: Views, dims: Collection[int], **roles: str) -> dict[str, View]:
 class Fusions:
     """A call's `Fused` keywords, checked."""
 
-    def __init__(self, input: Tensor, given: Fused) -> None:
+    def __init__(self, input: Tensor, given: Steps) -> None:
         self.input, self._given = input, given
         self._tensors: dict[str, Tensor] = {name: t for name in OPERANDS if isinstance(t := given.get(name), Tensor)}
         self._has_sum = bool(given.get("return_sum")) or given.get("sum_out") is not None

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.activation import Activation, parse_activation
-from ..._core.fused import Fused
+from ..._core.fused import OPERANDS, Steps
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
-from ..._kernels.common.space import Space
 from ..._kernels.norm.formula import Formula, Measure
-from ..._kernels.norm.response import GlobalResponse
 from ..._reference import norms as reference
 from ..._reference.fused import activate, affine
 from ..._runtime.planning import Call, Views
 from ..checks import dimensions, formatted_like, require_broadcast, require_floats, require_rank, require_shape
 from ..shards import BY_SAMPLES, over
-from .fusions import Fusions, along, reduction, sizes_of
+from .fusions import Fusions, along, reduction
 from .norms import model_dims
 from .tracked import per_channel
 
@@ -53,10 +52,10 @@ def global_response_norm(
     require_shape(input.shape[1:2], weight=weight, bias=bias)
 
     def lower(views: Views) -> Problem:
-        operands = {"x": views["input"], "y": views["result"], "weight": per_channel(input, "gain")}
-        operands |= {"pre_bias": views["pre_bias"].expand(input.shape)} if pre_bias is not None else {}
-        space = Space.of(operands | along(views, [1], bias="bias"), [1], range(2, input.dim()))
-        return GlobalResponse(space, views.get("weight"), eps, pre_activation, sizes_of(views["input"], [1]))
+        operands = {"x": views["input"], "y": views["result"], "group": per_channel(input, "group")}
+        operands |= along(views, [1], weight="weight", bias="bias")
+        formula = Formula("square", "sum", "response", eps, pre_activation=pre_activation, channels=int(input.shape[1]))
+        return reduction(operands | {"pre_bias": views.get("pre_bias")}, formula, range(2, input.dim()), [1])
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
         x = activate(affine(input.to(dtype), None, pre_bias), pre_activation)
@@ -67,14 +66,11 @@ def global_response_norm(
 
 @operator(Facts("other norms", over("dim"), autocast=autocast_to_float32))
 def normalize(
-    input: Tensor, p: float = 2.0, dim: Ints | None = 1, eps: float = 1e-12, out: Tensor | None = None, *,
-    out_dtype: torch.dtype | None = None, pre_add: Tensor | None = None, return_sum: bool = False,
-    post_mul: Tensor | None = None, post_add: Tensor | None = None, activation: Activation = None,
-    pre_bias: Tensor | None = None, sum_out: Tensor | None = None,
+    input: Tensor, p: float = 2.0, dim: Ints | None = 1, eps: float = 1e-12, out: Tensor | None = None,
+    **keywords: Unpack[Steps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.normalize`, with fusions: `input / max(norm, eps)`, the norm in float32 or wider."""
-    before = Fused(pre_bias=pre_bias, pre_add=pre_add, return_sum=return_sum, sum_out=sum_out)
-    fused = Fusions(input, before | Fused(post_mul=post_mul, post_add=post_add, activation=activation))
+    fused = Fusions(input, keywords)
     dims = dimensions("dim", dim, input.dim())
     if (p < 0 or p == math.inf) and any(input.shape[d] == 0 for d in dims):
         raise RuntimeError(f"p={p} has no value over an empty dim, and input has shape {tuple(input.shape)}")
@@ -87,4 +83,4 @@ def normalize(
         return reduction(fused.operands(views), fused.formula(formula), dims, fixed)
 
     call = fused.call(formatted_like(input), lower, lambda s: F.normalize(s, p, dims or None, eps))  # type: ignore[arg-type]
-    return replace(call, in_place=())
+    return replace(call, in_place=OPERANDS)

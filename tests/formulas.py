@@ -1,0 +1,39 @@
+"""Each op in float64, by torch's own functions or the benchmark's eager rival, which share no code with the library."""
+
+import pytest
+import torch
+from support import listed
+from tritonops.bench._cases.eager import NotApplicable, formula
+
+from tritonops._integration.operator import OPERATORS
+
+_PROLOGUE = {"pre_bias": torch.add, "pre_mul": torch.mul, "pre_add": torch.add}
+_DESTINATIONS = ("out", "out_dtype", "sum_out")
+
+
+def independently(subject):
+    """All of a call's results, unrounded."""
+    request, definition = subject.request(), OPERATORS[subject.op].definition
+    if request.is_empty:
+        return [torch.empty(view.shape, dtype=view.dtype) for view in request.results]
+    given = dict(zip(definition.positional, subject.args, strict=False)) | subject.kwargs
+    given = {name: _widened(value) for name, value in given.items() if name not in _DESTINATIONS}
+    sums = []
+    if "return_sum" in definition.names:  # a norm's sum is rounded before it is normalized
+        stream = torch.result_type(subject.args[0], subject.kwargs.get("pre_add", subject.args[0]))
+        for name, step in _PROLOGUE.items():
+            given["input"] = step(given["input"], given.pop(name)) if name in given else given["input"]
+        given["input"] = given["input"].to(stream).double()
+        sums = [given["input"]] * (given.pop("return_sum", False) or "sum_out" in subject.kwargs)
+        if "rms" in subject.op and given.get("eps") is None:
+            given["eps"] = torch.finfo(torch.promote_types(stream, torch.float32)).eps
+    if dtype := given.pop("dtype", None):
+        given["input"] = given["input"].to(dtype).double()
+    try:
+        return listed(formula(subject.op, given)(**given)) + sums
+    except NotApplicable as reason:
+        pytest.skip(str(reason))
+
+
+def _widened(value):
+    return value.to(torch.float64, copy=True) if torch.is_tensor(value) and value.dtype != torch.int64 else value

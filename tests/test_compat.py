@@ -1,0 +1,80 @@
+"""Private names of torch and Triton: each still does what the library needs, and only _compat.py uses any."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import tritonops
+from tritonops import _compat
+
+
+class Watching(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("any_autocast_enabled", lambda: torch.autocast("cpu")),
+        ("dispatch_modes", lambda: FlopCounterMode(display=False)),
+        ("is_function_mode_enabled", Watching),
+        ("has_dual_level", forward_ad.dual_level),
+    ],
+)
+def test_a_state_is_seen(name, state):
+    assert not getattr(_compat, name)()
+    with state():
+        assert getattr(_compat, name)(), f"torch {torch.__version__} has changed what _compat.{name} reads"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    ("name", "trace"),
+    [
+        ("is_jit_tracing", lambda function: torch.jit.trace(function, torch.ones(1), check_trace=False)),
+        ("is_fx_tracing", torch.fx.symbolic_trace),
+    ],
+)
+def test_a_tracer_is_seen(name, trace):
+    seen = [getattr(_compat, name)()]
+    trace(lambda x: seen.append(getattr(_compat, name)()) or x + 1)
+    assert seen == [False, True], f"torch {torch.__version__} has changed what _compat.{name} reads"
+
+
+def test_what_the_dispatcher_knows():
+    assert _compat.any_requires_grad(1, torch.ones(1, requires_grad=True)) and not _compat.any_requires_grad(1)
+    assert _compat.autocast_covers("aten::layer_norm") and not _compat.autocast_covers("aten::relu")
+    assert [argument.name for argument in _compat.schema_of(torch.ops.aten.relu.default).arguments] == ["self"]
+    x = torch.ones(1)
+    keys = [
+        torch._C._dispatch_keys(tensor).remove(torch._C.DispatchKey.ADInplaceOrView).raw_repr()
+        for tensor in (x, torch._neg_view(x), x.to("meta"))
+    ]
+    assert list(map(_compat.is_next_the_device, keys)) == [True, False, False]
+
+
+def test_dynamo_runs_a_marked_function_once():
+    runs = []
+    marked = _compat.runs_at_trace_time(lambda: runs.append(1))
+    compiled = torch.compile(lambda x: marked() or x + 1, fullgraph=True, backend="eager")
+    assert [compiled(torch.ones(1)).item() for _ in range(2)] == [2, 2]
+    assert runs == [1]
+
+
+def test_no_other_module_uses_a_private_name():
+    root = Path(tritonops.__file__).parent
+    private = re.compile(r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import .*\b_[a-zA-Z]")
+    found = [
+        f"{path.relative_to(root)}: {line.strip()}"
+        for path in root.rglob("*.py")
+        if path.relative_to(root).parts[0] not in ("_compat.py", "bench")  # which has to reach into its rivals
+        for line in path.read_text().splitlines()
+        if private.search(line.replace("torch.ops.tritonops._", ""))
+    ]
+    assert not found
