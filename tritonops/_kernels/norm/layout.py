@@ -88,7 +88,7 @@ class Layout:
         vector = self.views["x"].vector if "x" in self.views else 1
         unit = math.gcd(vector, *numbers)
         is_model = any(self._is_contiguous(axis) and axis[0].fixed for axis in (self.rows, self.cols))
-        return unit if is_model or unit == vector or (unit == 4 and min(numbers) <= _SHORT) else 1
+        return unit if is_model or unit == vector or (unit == 4 and _SHORT // 4 < min(numbers) <= _SHORT) else 1
 
     def _strides(self, role: str, sizes: dict[tuple[int, int], Number]) -> Strides:
         axes = (self.batch, self.rows, self.cols)

@@ -150,7 +150,7 @@ class TwoPasses:
         applying = apply.layout(partials.space, _cut_of(config))
         may_merge = config["fuse"] and partials.space.views.keys().isdisjoint(STATISTICS)
         merge = merged.plan(applying, self.formula, partials.parts) if may_merge else None
-        if merge and merge.along:
+        if merge and merge.GROUPS.value:
             applying = apply.layout(self._with_statistics(partials.space, schedule), _cut_of(config))
         return _Passes(partials, applying, merge)
 
