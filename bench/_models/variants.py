@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,86 +17,80 @@ from torch import Tensor, nn
 
 import tritonops
 from tritonops._core.report import Report
+from tritonops._core.target import INTERPRETING
+from tritonops._runtime.planning import Request
 from tritonops._testing import interpreter
+from tritonops._tuning.blocks import observing
 
 from .._running.turns import Turns
-from .zoo import MODELS, randomize_norms
+from .subjects import Subject, load
 
 EAGER, PATCHED, COMPILED, BACKEND, BOTH = "eager", "patched", "compiled", "backend", "patched + backend"
 
 _FLOAT32_ERROR = 1e-4  # of the largest output, after a whole model's roundings
 _TIMES_EAGER_ERROR = 3
+_ROUNDINGS = 8  # allowed in the model's own dtype, where it runs in no wider one
 _WARM_UP, _SAMPLES = 5, 25
 
-Status = dict[str, Any]
+Row = dict[str, Any]
 
 
-class _Subject(NamedTuple):
-    model: nn.Module
-    input: Tensor
-    wanted: Tensor
+class _Built(NamedTuple):
+    subject: Subject
+    wanted: list[Tensor]
     allowed_error: float
 
 
-_subject: _Subject
-_prepared: dict[str, Callable[[], Tensor]] = {}
-
-
-def _variant(name: str, model: nn.Module, compiler: str) -> tuple[Callable[..., Any], Report]:
-    backend = tritonops.Backend(compiler=compiler)
-    report = tritonops.patch(model, keep_channels_last=True) if name in (PATCHED, BOTH) else Report()
-    if name in (BACKEND, BOTH):
-        return torch.compile(model, backend=backend), backend.report
-    return torch.compile(model) if name == COMPILED else model, report
-
-
-def _error(got: Tensor, want: Tensor) -> float:
-    return float((got.double() - want).abs().max() / want.abs().max())
+_built: _Built
+_prepared: dict[str, Callable[[], Any]] = {}
 
 
 @torch.no_grad()
-def build(model_name: str, channels_last: bool, timed: bool) -> Status:
+def build(model: str, layout: str | None, timed: bool) -> Row:
     """The untouched model, and what it gives in a wider dtype. Nobody may compile while this keeps the GPU busy."""
-    global _subject
+    global _built
     torch.manual_seed(0)
-    if not timed:
+    if INTERPRETING:
         interpreter.mend()
-    with torch.device("cuda" if timed else "cpu"):
-        model, x = MODELS[model_name].build(not timed)
-    narrow, wide = (MODELS[model_name].dtype, torch.float32) if timed else (torch.float32, torch.float64)
-    model, x = randomize_norms(model).eval().to(narrow), x.to(narrow)
-    if channels_last and x.dim() == 4:
-        model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
-    want = copy.deepcopy(model).to(wide)(x.to(wide))
-    _subject = _Subject(model, x, want, max(_TIMES_EAGER_ERROR * _error(model(x), want), _FLOAT32_ERROR))
+    subject = load(model, layout, on_gpu=timed)
+    if not (usual := subject.results()):
+        raise TypeError("the model returns no floating-point tensor, so its variants cannot be checked")
+    narrow = min((x.dtype for x in (*subject.model.parameters(), *usual) if x.is_floating_point()), key=_digits)
+    try:
+        wanted = subject.cast(torch.float32 if narrow.itemsize < 4 else torch.float64).results()
+        allowed = _TIMES_EAGER_ERROR * _error(usual, wanted)
+    except RuntimeError:  # it names a dtype itself, or a wider copy does not fit
+        wanted, allowed = usual, _ROUNDINGS * torch.finfo(narrow).eps
+    _built = _Built(subject, wanted, max(_FLOAT32_ERROR, allowed if math.isfinite(allowed) else 0))
     if timed:
         torch.cuda.empty_cache()  # other workers share the device
-    return {"status": "ok", "input": f"{list(x.shape)} {str(narrow).removeprefix('torch.')}"}
+    return {"status": "ok", "input": subject.describe_inputs()}
 
 
 @torch.no_grad()
-def prepare(name: str, timed: bool, lock: Path) -> Status:
+def prepare(name: str, timed: bool, lock: Path) -> Row:
     """Compiles a variant of the model that was built, and checks it."""
-    model, x, want, allowed = _subject
+    subject, wanted, allowed = _built
     torch.compiler.reset()
     if timed and name not in (EAGER, PATCHED):
         Turns(lock).include_inductor()
-    # With no GPU, Inductor would spend minutes on C++ that says nothing about the kernels.
-    run, report = _variant(name, copy.deepcopy(model), "inductor" if timed else "aot_eager")
-    error = _error(run(x), want)
-    _prepared[name] = lambda: run(x)
+    run, report = _variant(name, subject.model, timed)
+    with _counted() as counts:
+        error = _error(subject.results(run), wanted)
+    _prepared[name] = lambda: run(*subject.args, **subject.kwargs)
     if timed:
         torch.cuda.empty_cache()
     return {
         "status": "ok" if error <= allowed else "wrong",
-        "error": error if error < float("inf") else None,
+        "error": error if math.isfinite(error) else None,
+        **counts,
         "swapped": dict(Counter(entry.outcome if name == PATCHED else entry.kind for entry in report.swapped)),
         "left": dict(Counter(f"{entry.kind}: {entry.outcome}" for entry in report.left)),
     }
 
 
 @torch.no_grad()
-def measure(name: str) -> dict[str, float]:
+def measure(name: str) -> Row:
     """Latency as a caller sees it: from an idle device to a finished result, with the host's work."""
     samples = []
     for _ in range(_WARM_UP + _SAMPLES):
@@ -105,3 +101,49 @@ def measure(name: str) -> dict[str, float]:
         samples.append(1e3 * (time.perf_counter() - start))
     low, median, high = statistics.quantiles(samples[_WARM_UP:], n=4)
     return {"median_ms": median, "interquartile_ms": high - low}
+
+
+def _variant(name: str, model: nn.Module, timed: bool) -> tuple[Callable[..., Any], Report]:
+    report = Report()
+    if name in (PATCHED, BOTH):
+        model = copy.deepcopy(model)
+        report = tritonops.patch(model, keep_channels_last=True)
+    if name not in (BACKEND, BOTH):
+        return torch.compile(model) if name == COMPILED else model, report
+    # With no GPU, Inductor would spend minutes on C++ that says nothing about the kernels. The choices are still made
+    # as for it, except on the interpreter's small models, which are there to run every kernel.
+    backend = tritonops.Backend(
+        compiler="inductor" if timed else "aot_eager", replace="all" if INTERPRETING else "gains"
+    )
+    return torch.compile(model, backend=backend), backend.report
+
+
+@contextlib.contextmanager
+def _counted() -> Iterator[dict[str, int]]:
+    """The launches of the block's tritonops calls, and the bytes that they move."""
+    counts = {"launches": 0, "bytes_moved": 0}
+
+    def count(request: Request) -> None:
+        schedule = request.schedule()
+        counts["launches"] += len(schedule.launches)
+        counts["bytes_moved"] += request.bytes_moved(schedule)
+
+    with observing(count):
+        yield counts
+
+
+def _error(results: list[Tensor], wanted: list[Tensor]) -> float:
+    """The largest difference in any result, over the largest finite value that it should have."""
+    if [x.shape for x in results] != [x.shape for x in wanted]:
+        return math.inf
+    errors = [0.0]
+    for got, want in zip(results, wanted, strict=True):
+        if got.numel():
+            differences = (got.double() - want).abs().masked_fill(got == want, 0)  # equal infinities, as in a mask
+            scale = want.double().nan_to_num(0, 0, 0).abs().max().clamp(min=torch.finfo(torch.float64).tiny)
+            errors.append(float((differences.max() / scale).nan_to_num(math.inf, math.inf)))
+    return max(errors)
+
+
+def _digits(dtype: torch.dtype) -> float:
+    return -math.log2(torch.finfo(dtype).eps)

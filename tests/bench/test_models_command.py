@@ -1,14 +1,32 @@
 """`tritonops-bench models`, without a GPU's help."""
 
 import json
+import math
 
 import pytest
+import torch
 
 pytest.importorskip("rich")
 pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
 from tritonops.bench._cli import main
+from tritonops.bench._models import subjects, variants
+
+MINE = """
+import torch
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.GroupNorm(4, 16)
+
+    def forward(self, x, *, floor):
+        return {"y": torch.nn.functional.silu(self.norm(x.add_(1))), "more": [x.clamp(min=floor), None]}
+
+def build():
+    return Block(), (torch.randn(2, 16, 8, 8),), {"floor": 0.5}
+"""
 
 
 @pytest.fixture
@@ -30,3 +48,45 @@ def test_a_small_version_runs_the_kernels_and_nothing_is_timed(models, capsys):
 
 def test_nothing_starts_after_the_budget(models):
     assert {row["status"] for row in models("--budget", "1e-9").values()} == {"skipped"}
+
+
+def test_a_users_model_in_the_current_folder(models, tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/blocks.py").write_text(MINE)
+    monkeypatch.chdir(tmp_path)
+    rows = models("mine.blocks:build")
+    assert {(row["status"], row["input"]) for row in rows.values()} == {("ok", "[2, 16, 8, 8] float32")}
+    assert (rows["eager"]["launches"], rows["patched"]["launches"]) == (0, 1)
+    assert rows["patched"]["bytes_moved"] == 4 * (2 * 2 * 16 * 8 * 8 + 2 * 16)
+    assert "group_norm" in str(rows["backend"]["swapped"] | rows["backend"]["left"])
+
+
+def test_a_function_that_returns_no_model_is_refused(tmp_path, capsys):
+    assert main(["models", "--untimed", "--model", "os:getcwd", "--out", str(tmp_path)]) == 2
+    assert "os:getcwd: TypeError: it must return a torch.nn.Module and its inputs" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["resnet51", "mine.py", "mine:", "a/b.py:build", "a:b:c"])
+def test_a_name_that_is_neither_is_refused(name, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["models", name])
+    assert "package.module:function" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("layout", [None, "channels_last"])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x], lambda x: {"input": x}])
+def test_inputs_in_any_form_keep_their_layout_unless_told(monkeypatch, wrap, layout):
+    made = torch.nn.Conv2d(2, 2, 3), wrap(torch.ones(1, 2, 4, 4))
+    monkeypatch.setattr(math, "made", lambda: made, raising=False)
+    subject = subjects.load("math:made", layout, on_gpu=False)
+    (result,) = subject.results()
+    assert result.is_contiguous() == subject.model.weight.is_contiguous() == (layout is None)
+
+
+@pytest.mark.parametrize(
+    ("got", "error"), [([4, -math.inf], 0), ([5, -math.inf], 0.25), ([math.nan, -math.inf], math.inf), ([4], math.inf)]
+)
+def test_every_result_counts_in_the_error(got, error):
+    wanted = [torch.zeros(2), torch.tensor([4, -math.inf])]
+    assert variants._error([torch.zeros(2), torch.tensor(got).float()], wanted) == error

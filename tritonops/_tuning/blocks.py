@@ -45,7 +45,7 @@ def tuning() -> Iterator[None]:
     data. Calls under CUDA graph capture or tracing, and calls on other threads, are not tuned.
     """
     session = _Session()
-    with contextlib.closing(session), _observing(session.observe):
+    with contextlib.closing(session), observing(session.observe):
         yield
     if True not in session.on_gpu:
         why = "no call in the block ran on a GPU" if session.on_gpu else _NO_CALLS
@@ -70,7 +70,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
             workload = Workload.of(request, _name(request))
             seen.setdefault(repr(workload), workload)
 
-    with _observing(observe):
+    with observing(observe):
         yield
     kept, complaints = _storable(_numbered(seen.values()))
     if kept:
@@ -156,7 +156,7 @@ def _is_capturing_or_tracing(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def _observing(observe: Callable[[Request], None]) -> Iterator[None]:
+def observing(observe: Callable[[Request], None]) -> Iterator[None]:
     token = observers.set((*observers.get(), observe))
     try:
         yield
