@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import os
+import types
 from typing import ClassVar
 
 import filelock
@@ -22,7 +23,7 @@ from tritonops.bench._cases.jobs import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
 from tritonops.bench._cli import main
 from tritonops.bench._results import storage
 from tritonops.bench._results.records import Device, Plan, Time
-from tritonops.bench._running import benchmark, station
+from tritonops.bench._running import benchmark, station, timed
 from tritonops.bench._running.meter import Meter
 from tritonops.bench._running.turns import Turns
 
@@ -161,6 +162,31 @@ def test_tracebacks_are_kept(cases, folder):
 def test_no_case_starts_after_the_budget(tmp_path):
     (case,) = run(tmp_path, [job("late")], budget=1e-9).values()
     assert (case.status, case.reason, case.measurements) == ("skipped", OUT_OF_BUDGET, {})
+
+
+@pytest.mark.exhaustive
+def test_a_run_that_is_cut_off_keeps_its_earlier_rounds_and_goes_on(tmp_path, monkeypatch):
+    prepared, make_first_calls, clock = [], timed._make_first_calls, [0.0]
+
+    def for_a_whole_round(case, limits):
+        prepared.append((case.job.case.name, case.job.rivals))
+        if len(prepared) == 2:
+            raise KeyboardInterrupt
+        clock[0] += timed._ROUND
+        make_first_calls(case, limits)
+
+    monkeypatch.setattr(timed, "_make_first_calls", for_a_whole_round)
+    monkeypatch.setattr(timed, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    jobs = [job(name)._replace(rivals=("eager",)) for name in "ab"]
+    settings, console = benchmark.Settings(tmp_path, PretendMeter(), 1, warm=True), Console(file=io.StringIO())
+    with pytest.raises(KeyboardInterrupt):
+        benchmark.run(jobs, settings, console)
+    assert [case.status for case in storage.load(tmp_path).cases] == ["ok", "pending"]
+    benchmark.run(jobs, settings, console, [storage.load(tmp_path)])
+    # The pretended plan is a tuned one, which this process would not choose: so that case is timed again, alone.
+    assert prepared[2:] == [("b", ("eager",)), ("a", ())]
+    for case in storage.load(tmp_path).cases:
+        assert case.time("eager") and case.time("tritonops") and case.measurements["tritonops"].first_call_s is None
 
 
 @pytest.mark.exhaustive

@@ -38,6 +38,7 @@ def models(tmp_path):
     return run
 
 
+@pytest.mark.exhaustive
 def test_a_small_version_runs_the_kernels_and_nothing_is_timed(models, capsys):
     rows = models("--model", "vae_decoder")
     assert not any("median_ms" in row for row in rows.values())
