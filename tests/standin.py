@@ -2,7 +2,9 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import pytest
 import torch
 from support import Call, listed
 from triton import knobs
@@ -127,3 +129,15 @@ def cpu_launches(takes_cpu_tensors):
     finally:
         driver.set_active(installed())
     return len(stand_in.launches)
+
+
+def refused_load(width, is_capturing):
+    """The message of a first call whose kernel the driver will not load, and how many launches the next one makes."""
+    subject = functools.partial(tritonops.rms_norm, torch.zeros(2, width), (width,))
+    with (
+        mock.patch.object(installed().utils, "load_binary", side_effect=RuntimeError("operation not permitted")),
+        mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: is_capturing),
+        pytest.raises(RuntimeError) as raised,
+    ):
+        subject()
+    return str(raised.value), len(launched(subject)[1])

@@ -51,3 +51,9 @@ def test_a_profilers_hook_reaches_the_launcher(child, verb, hook):
 
 def test_cpu_tensors_run_the_kernels_only_under_a_driver_of_theirs(child):
     assert [child(standin.cpu_launches, takes) for takes in (False, True)] == [0, 1]
+
+
+def test_a_load_that_a_capture_forbids_says_to_warm_up(child):
+    assert child(standin.refused_load, 24, False) == ("operation not permitted", 1)
+    message, launches = child(standin.refused_load, 40, True)
+    assert "Warm up first" in message and launches == 1

@@ -40,6 +40,22 @@ def load(
     return _compiled(schedule, given, results, device, first)
 
 
+def _loaded(launch: Launch) -> Any:
+    """Compiling touches no stream. Loading is allowed under a graph capture by some drivers, and refused by others."""
+    kernel = compile_launch(launch)
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    try:
+        kernel[launch.grid]
+    except RuntimeError as error:
+        if not is_capturing:
+            raise
+        raise RuntimeError(
+            f"the driver refused to load {launch.name} during a CUDA graph capture. Warm up first: make the same call "
+            "once before the capture begins"
+        ) from error
+    return kernel
+
+
 def _compiled(
     schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device, first: View | None
 ) -> Program:
@@ -54,7 +70,7 @@ def _compiled(
     single, launches = len(results) == 1, []
     with torch.cuda.device(index if device.type == "cuda" else -1):
         for launch in schedule.launches:
-            kernel = compile_launch(launch)
+            kernel = _loaded(launch)
             pick = operator.itemgetter(*(slots.index(view and view.slot) for view in launch.tensors))
             hooked, direct = kernel[launch.grid], functools.partial(kernel.run, *launch.grid)
             launches.append((hooked, direct, kernel.function, kernel.packed_metadata, pick, launch.args))

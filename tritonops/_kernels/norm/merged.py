@@ -52,7 +52,9 @@ def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
     elements = min(layout.block_rows * layout.stack, extent(layout.rows)) * layout.block_cols
     if reductions * parts.BLOCK.value > (max(_ALWAYS, elements // _SHARE) if reductions > 1 else _ALWAYS):
         return None
-    return Merge(parts, number(along.size, along.fixed) if along else number(0), **constants(GROUPS=groups, WRAPS=wraps))
+    return Merge(
+        parts, number(along.size, along.fixed) if along else number(0), **constants(GROUPS=groups, WRAPS=wraps)
+    )
 
 
 @triton.jit
