@@ -1,6 +1,8 @@
 """Private names of torch and Triton: each still does what the library needs, and only _compat.py uses any."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,7 @@ class Watching(TorchFunctionMode):
         ("dispatch_modes", lambda: FlopCounterMode(display=False)),
         ("is_function_mode_enabled", Watching),
         ("has_dual_level", forward_ad.dual_level),
+        ("dispatch_modes", _compat.FunctionalTensorMode),
     ],
 )
 def test_a_state_is_seen(name, state):
@@ -39,6 +42,7 @@ def test_a_state_is_seen(name, state):
     [
         ("is_jit_tracing", lambda function: torch.jit.trace(function, torch.ones(1), check_trace=False)),
         ("is_fx_tracing", torch.fx.symbolic_trace),
+        ("in_functorch_transform", lambda function: torch.vmap(function)(torch.ones(1))),
     ],
 )
 def test_a_tracer_is_seen(name, trace):
@@ -65,6 +69,31 @@ def test_dynamo_runs_a_marked_function_once():
     compiled = torch.compile(lambda x: marked() or x + 1, fullgraph=True, backend="eager")
     assert [compiled(torch.ones(1)).item() for _ in range(2)] == [2, 2]
     assert runs == [1]
+
+
+def test_a_trace_is_seen():
+    seen = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(_compat.current_trace()) or graph)(
+        torch.ones(1)
+    )
+    assert seen[0] is not None and _compat.current_trace() is None
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_hook_is_seen(kind, everywhere):
+    module = torch.nn.ReLU()
+    owner, name = (torch.nn.modules.module, f"register_module_{kind}") if everywhere else (module, f"register_{kind}")
+    with getattr(owner, name)(print):
+        assert _compat.has_forward_hooks(module)
+    assert not _compat.has_forward_hooks(module)
+
+
+def test_the_import_leaves_out_what_only_tools_need():
+    script = "import sys, tritonops; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    unwanted = ("tritonops._testing", "tritonops.bench", "tritonops.autotune", "torch._dynamo", "torch._inductor")
+    assert "tritonops._ops" in loaded and not [name for name in loaded if name.startswith(unwanted)]
 
 
 def test_no_other_module_uses_a_private_name():
