@@ -136,6 +136,7 @@ ACCURACY = [
     Case("long sum", lambda: call("instance_norm", torch.rand(1, 1, 400, 400) + 8)),
     Case("outlier first", lambda: call("layer_norm", randn(1, 50000).index_fill(1, torch.tensor(0), 3000), [50000])),
     Case("half squares in rms norm", lambda: call("rms_norm", randn(3, 64, dtype=HALF) * 500, [64])),
+    Case("grn of single pixels", lambda: call("global_response_norm", randn(2, 192, 1, 1), *affine(192))),
     Case("half squares in grn", lambda: call("global_response_norm", torch.full((1, 3, 40, 40), 3000.0, dtype=HALF))),
     Case("half squares in normalize", lambda: call("normalize", torch.full((2, 64), 30000.0, dtype=HALF))),
     Case("eps below half precision", lambda: call("normalize", torch.zeros(2, 8, dtype=HALF))),

@@ -46,7 +46,7 @@ def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
         groups, wraps = ceil_pow2(along.size if beyond else min(met, along.size)), bool(beyond)
     reductions = groups or (layout.block_rows if strides.has_rows else 1)
     if formula.channels:
-        if strides.has_rows:  # which can belong to several samples
+        if strides.has_rows or (along and formula.channels % along.size):  # a tile could meet several samples
             return None
         reductions += ceil_pow2(formula.channels) // 4  # these are only added up
     elements = min(layout.block_rows * layout.stack, extent(layout.rows)) * layout.block_cols
