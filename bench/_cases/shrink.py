@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from tritonops._core.target import DEFAULT
 from tritonops._runtime.planning import Request
 from tritonops._tuning.workloads import TensorSpec, Workload
 
@@ -29,6 +30,11 @@ def shrink(workload: Workload, algorithm: str) -> Workload:
     return _descend(workload, 1 << 20, lambda request: True)
 
 
+def in_miniature(workload: Workload, device: str = "meta") -> Request:
+    """A shrunken workload's call, on a GPU whose L2 has shrunk too: it is cut into slabs only if it overflows that."""
+    return workload.request(device, replace(DEFAULT, l2_bytes=workload.request().bytes_moved()))
+
+
 def elements(workload: Workload) -> int:
     """Of the largest operand or result."""
     request = workload.request()
@@ -40,7 +46,7 @@ def _descend(workload: Workload, limit: int, accepts: Callable[[Request], bool])
     while elements(workload) > limit:
         for smaller in _steps(workload):
             try:
-                request = smaller.request()
+                request = in_miniature(smaller)
                 if not request.is_empty and accepts(request):
                     break
             except (ValueError, RuntimeError, IndexError):

@@ -24,14 +24,14 @@ from tritonops._tuning.workloads import Workload
 
 from .._cases.eager import NotApplicable, formula
 from .._cases.jobs import OUT_OF_BUDGET, Job, spelled
-from .._cases.shrink import elements, shrink
+from .._cases.shrink import elements, in_miniature, shrink
 from .._judging.accuracy import Judge
 from .._results.records import EAGER, OURS, Case, Device, Measurement, Plan
 from .pool import Remote, each
 from .static import plan_of
 
 TARGET = TARGETS["h100"]
-DEVICE = Device(TARGET.name, TARGET.multiprocessors, l2_bytes=50 << 20)
+DEVICE = Device(TARGET.name, TARGET.multiprocessors, l2_bytes=TARGET.l2_bytes)
 
 _TIMEOUT = 300  # seconds for either half of one case
 _MAX_ELEMENTS = 1 << 24  # of a case that would not shrink
@@ -87,7 +87,7 @@ class Checker:
         if elements(small) > _MAX_ELEMENTS:
             note = f"too large for the interpreter: it does not shrink to {_MAX_ELEMENTS:,} elements"
             return "", {OURS: Measurement("skipped", note)}
-        request = small.request("cpu")
+        request = in_miniature(small, "cpu")
         config, judge = _nearest(request, full_size), Judge(request)
         ours = judge.check(lambda: request.run(config), rival=False)
         try:

@@ -11,7 +11,7 @@ from support import assert_close, call, listed, randn
 from tritonops.bench._cases import implementations
 from tritonops.bench._cases.eager import NotApplicable, formula
 from tritonops.bench._cases.jobs import Job, most_telling_first, spelled, sweep_jobs
-from tritonops.bench._cases.shrink import elements, shrink
+from tritonops.bench._cases.shrink import elements, in_miniature, shrink
 from tritonops.bench._judging.accuracy import Judge
 from tritonops.bench._judging.floor import floor_bytes
 
@@ -102,7 +102,9 @@ def test_a_shrunken_workload_is_the_same_kind_of_call(name):
     assert (shrunk.input.dtype, shrunk.input.channels_last) == (full.input.dtype, full.input.channels_last)
     before, after = (workload.arguments()["input"] for workload in (full, shrunk))
     assert (after.is_contiguous(), after.stride(-1) == 1) == (before.is_contiguous(), before.stride(-1) == 1)
-    assert full.request().candidates()[0].algorithm in {config.algorithm for config in shrunk.request().candidates()}
+    assert full.request().candidates()[0].algorithm in {
+        config.algorithm for config in in_miniature(shrunk).candidates()
+    }
     check_formula(shrunk.op, shrunk.arguments("cpu"))
 
 

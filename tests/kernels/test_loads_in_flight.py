@@ -45,7 +45,8 @@ def waits(code):
 )
 def test_every_load_is_issued_before_the_first_is_used(compiler, name):
     for kernel, code in compiled(compiler, name).items():
-        assert (kernel, waits(code), code.spilled) == (kernel, 1, 0)
+        passes = 2 if kernel == "tritonops_norm_slabs" else 1  # of which a program takes one
+        assert (kernel, waits(code), code.spilled) == (kernel, passes, 0)
 
 
 def test_without_the_fence_loads_wait_for_each_other(compiler):

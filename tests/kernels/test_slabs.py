@@ -13,7 +13,7 @@ HALF = torch.float16
 
 CALLS = {
     "planes": lambda: call("instance_norm", randn(1, 7, 64, 64), weight=randn(7), post_add=randn(1, 7, 64, 64)),
-    "groups in place": lambda: call("group_norm", x := randn(2, 6, 48, 64) + 9, 3, randn(6), out=x),
+    "groups in place": lambda: call("group_norm", x := randn(2, 6, 64, 64) + 9, 3, randn(6), out=x),
     "permuted groups": lambda: call("group_norm", randn(1, 2, 10, 64, 64, dtype=HALF).transpose(1, 2), 5),
     "rows": lambda: call("rms_norm", randn(5, 9000), [9000], randn(9000), pre_add=randn(5, 9000), return_sum=True),
     "softmax": lambda: call("softmax", randn(5, 9000) * 4, 1),

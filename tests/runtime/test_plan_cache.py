@@ -48,6 +48,7 @@ def as_a_plan(subject):
 
 @pytest.mark.parametrize("op", sorted(FIRST_OF_OP))
 def test_a_repeated_call_plans_nothing(op, monkeypatch):
+    plans.clear()
     planned, schedule = [], Request.schedule
     monkeypatch.setattr(Request, "schedule", lambda *args: planned.append(1) or schedule(*args))
     modes = [contextlib.nullcontext(), *[autocast(monkeypatch)] * bool(OPERATORS[op].definition.facts.autocast)]

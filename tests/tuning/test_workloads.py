@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from cases import CASES
+from support import delivered, listed
 from tuning_support import case, workload
 
 from tritonops._configs.keys import Key
@@ -149,4 +150,5 @@ def test_every_kind_of_call_can_be_written_down_rebuilt_and_checked():
         assert (request.given, request.results) == (original.given, original.results), row.name
         if not request.is_empty:
             assert Key.of(request) == Key.of(original), row.name
-            assert Expected(request).check(request.run_reference()).error < 0.01, row.name
+            expected = Expected(request)
+            assert expected.check(delivered(request, listed(request.run_reference()))).error < 0.01, row.name

@@ -1,7 +1,7 @@
 """Makes Triton's interpreter a fair stand-in for a GPU, for the tests and the untimed benchmark.
 
-Left alone it truncates to bfloat16, multiplies bfloat16 matrices as raw bits, reads and writes any address, and zeroes
-masked lanes. Nothing here is active in a program that merely sets TRITON_INTERPRET.
+Left alone it truncates to bfloat16, multiplies bfloat16 matrices as raw bits, reads and writes any address, zeroes
+masked lanes, and mistypes some arguments. Nothing here is active in a program that merely sets TRITON_INTERPRET.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,16 @@ def _require_in_bounds(pointers: Any, mask: Any, access: str) -> None:
             raise IndexError(f"a {access} reaches outside the launch's tensors")
 
 
+def _typed(convert: Callable[[Any], Any], argument: Any) -> Any:
+    """Triton holds an int64 under 2^32 in 32 bits, and takes a float for a constant, which loses the sign of zero."""
+    if isinstance(argument, float):
+        return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+    value = convert(argument)
+    if isinstance(value, tl.tensor) and value.dtype == tl.int64:
+        value.handle.data = value.handle.data.astype(np.int64)
+    return value
+
+
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
@@ -95,6 +105,7 @@ def mend() -> None:
     builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
     builder.__class__ = _Builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it never reports, only slows
+    interpreter._implicit_cvt = functools.partial(_typed, interpreter._implicit_cvt)
     launch, call = function.run, function.__call__
 
     def checked_launch(self: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
