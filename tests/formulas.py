@@ -8,31 +8,39 @@ from tritonops.bench._cases.eager import NotApplicable, formula
 from tritonops._integration.operator import OPERATORS
 
 _PROLOGUE = {"pre_bias": torch.add, "pre_mul": torch.mul, "pre_add": torch.add}
-_DESTINATIONS = ("out", "out_dtype", "sum_out")
+_DESTINATIONS = ("out", "out_dtype", "sum_out", "scales_out")
 
 
 def independently(subject):
     """All of a call's results, unrounded."""
     request, definition = subject.request(), OPERATORS[subject.op].definition
     if request.is_empty:
-        return [torch.empty(view.shape, dtype=view.dtype) for view in request.results]
+        return [torch.empty(view.shape, dtype=torch.float64) for view in request.results]
     given = dict(zip(definition.positional, subject.args, strict=False)) | subject.kwargs
     given = {name: _widened(value) for name, value in given.items() if name not in _DESTINATIONS}
-    sums = []
+    sums, stream = [], torch.result_type(subject.args[0], subject.kwargs.get("pre_add", subject.args[0]))
     if "return_sum" in definition.names:  # a norm's sum is rounded before it is normalized
-        stream = torch.result_type(subject.args[0], subject.kwargs.get("pre_add", subject.args[0]))
         for name, step in _PROLOGUE.items():
             given["input"] = step(given["input"], given.pop(name)) if name in given else given["input"]
         given["input"] = given["input"].to(stream).double()
         sums = [given["input"]] * (given.pop("return_sum", False) or "sum_out" in subject.kwargs)
-        if "rms" in subject.op and given.get("eps") is None:
-            given["eps"] = torch.finfo(torch.promote_types(stream, torch.float32)).eps
+    if "rms" in subject.op and given.get("eps") is None:
+        given["eps"] = torch.finfo(torch.promote_types(stream, torch.float32)).eps
     if dtype := given.pop("dtype", None):
         given["input"] = given["input"].to(dtype).double()
+    if subject.op.startswith("quantized_"):
+        return _unrounded_codes(subject.op.removeprefix("quantized_"), **given) + sums
     try:
         return listed(formula(subject.op, given)(**given)) + sums
     except NotApplicable as reason:
         pytest.skip(str(reason))
+
+
+def _unrounded_codes(op, input, scale=None, block_size=None, power_of_two=False, **given):
+    """With scales of 1: a result is judged by the product of the two, from which its right scales follow."""
+    y = formula(op, given)(input, normalized_shape=input.shape[-1:], **given)
+    blocks = -(-y.shape[-1] // block_size) if block_size else 1
+    return [y, y.new_ones(*y.shape[:-1], blocks)] if scale is None else [y / scale.reshape(())]
 
 
 def _widened(value):

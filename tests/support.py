@@ -13,6 +13,7 @@ import torch
 import tritonops
 from tritonops._integration.operator import OPERATORS
 from tritonops._testing import interpreter
+from tritonops._tuning.accuracy import Quantized
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -121,6 +122,24 @@ def assert_close(got, want, tolerance=None):
     )
 
 
+def assert_results(results, wanted, arguments, tolerance=None):
+    """All of a call's results, against unrounded ones. Quantized codes may be half a step from theirs."""
+    pairs = list(zip(results, wanted, strict=True))
+    if quantized := Quantized.of(arguments, wanted):
+        assert quantized.error(results) <= (tolerance or TOLERANCE[torch.float32])
+        pairs = pairs[quantized.results :]
+    for got, want in pairs:
+        assert_close(got, want, tolerance)
+
+
+def assert_identical(got, want):
+    """NaN equals NaN. torch compares no float8."""
+    assert got.dtype == want.dtype
+    if got.dtype.itemsize == 1:
+        got, want = got.float(), want.float()
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
 @contextlib.contextmanager
 def poisoned():
     """New tensors start as NaN, so that an unwritten result shows."""
@@ -154,9 +173,9 @@ def check(subject, config=None, tolerance=None, twice=False):
     ours, oracle = subject.copy(), subject.copy().request()
     wanted = [value.clone() for value in oracle.call.reference(torch.float64)]
     results = run(ours, config)
-    for got, want, view in zip(results, wanted, oracle.results, strict=True):
+    for got, view in zip(results, oracle.results, strict=True):
         assert (got.dtype, got.shape, got.stride()) == (view.dtype, view.shape, view.strides)
-        assert_close(got, want, tolerance)
+    assert_results(results, wanted, oracle.arguments, tolerance)
     written = [tensor for name, tensor in ours.request().tensors.items() if name in oracle.call.slots]
     for name, tensor in ours.request().tensors.items():
         if name in oracle.call.updates:
@@ -165,5 +184,5 @@ def check(subject, config=None, tolerance=None, twice=False):
             torch.testing.assert_close(tensor, oracle.tensors[name], rtol=0, atol=0, equal_nan=True)
     if twice:
         for got, again in zip(results, run(subject.copy(), config, backwards=True), strict=True):
-            torch.testing.assert_close(again, got, rtol=0, atol=0, equal_nan=True)
+            assert_identical(again, got)
     return results

@@ -16,7 +16,9 @@ from ._ops.norm.norms import (
     rms_norm,
     standardize,
 )
+from ._ops.norm.quantized import quantized_layer_norm, quantized_rms_norm
 from ._ops.norm.response import global_response_norm, normalize
+from ._ops.norm.serving import gated_rms_norm, rotary_rms_norm
 from ._ops.norm.tracked import batch_norm, fold_batch_norm, instance_norm
 from ._ops.pool.adaptive import (
     adaptive_avg_pool1d,
@@ -66,6 +68,7 @@ __all__ = [
     "conv2d",
     "distributed",
     "fold_batch_norm",
+    "gated_rms_norm",
     "global_response_norm",
     "group_norm",
     "instance_norm",
@@ -89,9 +92,12 @@ __all__ = [
     "normalize",
     "patch",
     "plan",
+    "quantized_layer_norm",
+    "quantized_rms_norm",
     "record",
     "rewrite",
     "rms_norm",
+    "rotary_rms_norm",
     "softmax",
     "standardize",
     "tuning",

@@ -136,15 +136,16 @@ def register_sharding(overload: Any, placements: Callable[..., Iterable[tuple[li
     experimental.register_sharding(overload)(lambda *fields: list(placements(*fields)))
     propagator = DTensor._op_dispatcher.sharding_propagator
     usual = propagator.op_strategy_funcs[overload]
+    at = [argument.name for argument in schema_of(overload).arguments].index("input")
 
     def strategy(call: Any) -> Any:
         found: Any = usual(call)
         tensors = call.args_strategy
         fields = [a.strategies[0].output_spec if isinstance(a, _op_schema.OpStrategy) else a for a in call.args_schema]
-        rules = {inputs[0]: (*results, *filter(None, inputs)) for results, inputs in placements(*fields)}
-        if all(placement in rules for placement in fields[0].placements):
-            columns = zip(*map(rules.get, fields[0].placements), strict=True)
-            specs = [_dtensor_spec.DTensorSpec(fields[0].mesh, column) for column in columns]
+        rules = {inputs[at]: (*results, *filter(None, inputs)) for results, inputs in placements(*fields)}
+        if all(placement in rules for placement in fields[at].placements):
+            columns = zip(*map(rules.get, fields[at].placements), strict=True)
+            specs = [_dtensor_spec.DTensorSpec(fields[at].mesh, column) for column in columns]
             results, inputs = specs[: -len(tensors)], specs[-len(tensors) :]
             for spec, tensor in zip(inputs, tensors, strict=True):
                 spec.tensor_meta = tensor.strategies[0].output_spec.tensor_meta

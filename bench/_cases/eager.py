@@ -43,6 +43,8 @@ _FUSIONS = frozenset({*Fused.__annotations__, "pre_activation"})
 
 def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formula:
     """Takes the op's `given` arguments by name. `core` stands in for PyTorch's op, between the same other steps."""
+    if op.startswith("quantized_"):
+        return _quantized(op.removeprefix("quantized_"), given)
     core = core or _core(OPERATORS[op].definition)
     if op == "activate" or _FUSIONS.isdisjoint(given):
         return core
@@ -79,6 +81,45 @@ def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formu
     return steps
 
 
+def _quantized(op: str, given: Iterable[str]) -> Formula:
+    norm = formula(op, given)
+
+    def steps(
+        input: Tensor,
+        scale: Tensor | None = None,
+        block_size: int | None = None,
+        power_of_two: bool = False,
+        scales_out: Tensor | None = None,
+        out: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        **arguments: Any,
+    ) -> Any:
+        results = norm(input, normalized_shape=input.shape[-1:], **arguments)
+        y, *sums = results if isinstance(results, tuple) else (results,)
+        dtype = out.dtype if out is not None else out_dtype or torch.float8_e4m3fn
+        power_of_two = power_of_two or (scales_out is not None and scales_out.dtype != torch.float32)
+        q, scales = _quantize(y, dtype, scale, block_size, power_of_two)
+        return q if out is None else out.copy_(q), scales if scales_out is None else scales_out.copy_(scales), *sums
+
+    return steps
+
+
+def _quantize(
+    y: Tensor, dtype: torch.dtype, scale: Tensor | None, block_size: int | None, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    top, width = 127 if dtype == torch.int8 else torch.finfo(dtype).max, y.shape[-1]
+    size = block_size or width
+    blocks = (F.pad(y, (0, -width % size)) if width % size else y).float().unflatten(-1, (-1, size))
+    if scale is None:
+        scales = blocks.abs().amax(-1).clamp(min=1e-10) / top
+        scales = scales.log2().ceil().exp2() if power_of_two else scales
+        q = blocks / scales.unsqueeze(-1)
+    else:
+        scales, q = scale, blocks / scale.reshape(())
+    q = q.flatten(-2)[..., :width].clamp(-top, top)
+    return (q.round() if dtype == torch.int8 else q).to(dtype), scales
+
+
 def _core(definition: Definition) -> Formula:
     """The op without its fusions: torch's function of that name, where that takes all the other arguments."""
     name, own = definition.name, definition.replaces
@@ -109,6 +150,47 @@ def _rms_norm(
     input: Tensor, normalized_shape: list[int], weight: Any = None, eps: float | None = None, weight_offset: float = 0.0
 ) -> Tensor:
     return F.rms_norm(input, normalized_shape, weight + weight_offset if weight_offset else weight, eps)
+
+
+def _gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    gate_activation: Any = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+) -> Tensor:
+    gate = _activate(gate, gate_activation)
+    x = input * gate if gate_first else input
+    if group_size is None:
+        y = F.rms_norm(x, x.shape[-1:], weight, eps)
+    else:
+        y = _affine(F.rms_norm(x.unflatten(-1, (-1, group_size)), [group_size], None, eps).flatten(-2), weight, None)
+    return y if gate_first else y * gate
+
+
+def _rotary_rms_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+) -> Tensor:
+    y, size = F.rms_norm(input, input.shape[-1:], None, eps), rotary_dim or input.shape[-1]
+    y = y if weight is None else y * (weight + weight_offset if weight_offset else weight)
+    if cos.shape[-1] != size:
+        cos, sin = (t.repeat_interleave(2, -1) if interleaved else torch.cat([t, t], -1) for t in (cos, sin))
+    head = y[..., :size]
+    if interleaved:
+        turned = torch.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
+    else:
+        turned = torch.cat([-head[..., size // 2 :], head[..., : size // 2]], -1)
+    head = (head * cos + turned * sin).to(input.dtype)
+    return head if size == input.shape[-1] else torch.cat([head, y[..., size:].to(input.dtype)], -1)
 
 
 def _channel_layer_norm(
@@ -264,6 +346,8 @@ def _conv2d(
 # The ops that torch lacks, or that take more arguments here than there.
 _WRITTEN_OUT: dict[str, Formula] = {
     "rms_norm": _rms_norm,
+    "gated_rms_norm": _gated_rms_norm,
+    "rotary_rms_norm": _rotary_rms_norm,
     "channel_layer_norm": _channel_layer_norm,
     "mean_variance_norm": _mean_variance_norm,
     "moments": _moments,

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 from cases import FIRST_OF_OP
-from support import assert_close, call, listed, randn
+from support import assert_close, assert_results, call, delivered, listed, randn
 from tritonops.bench._cases import implementations
 from tritonops.bench._cases.eager import NotApplicable, formula
 from tritonops.bench._cases.jobs import Job, most_telling_first, spelled, sweep_jobs
@@ -63,15 +63,16 @@ def check_formula(op, arguments):
     def widened():
         return {
             name: value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
-            if torch.is_tensor(value)
+            if torch.is_tensor(value) and name != "scale"
             else value
             for name, value in arguments.items()
         }
 
-    wanted = OPERATORS[op].definition.request((), widened()).call.reference(torch.float64)
-    for got, want in zip(listed(formula(op, arguments)(**widened())), wanted, strict=True):
-        assert got.shape == want.shape
-        assert_close(got, want)
+    request = OPERATORS[op].definition.request((), given := widened())
+    wanted = [value.clone() for value in request.call.reference(torch.float64)]
+    results = delivered(request, listed(formula(op, arguments)(**given)))
+    assert [got.shape for got in results] == [want.shape for want in wanted]
+    assert_results(results, wanted, request.arguments)
 
 
 def by_name(subject):
@@ -115,7 +116,9 @@ def test_a_workloads_formula_compiles_to_one_graph(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda f, mode, **options: compile(f, backend="eager", **options))
     workload = SHIPPED[name]
     results = listed(implementations.build("compile", workload)(**workload.arguments()))
-    assert [result.shape for result in results] == [view.shape for view in workload.request().results]
+    request = workload.request()
+    shapes = {view.slot: view.shape for view in (*request.given.values(), *request.results)}
+    assert [result.shape for result in results] == [shapes[slot] for slot in request.returned]
 
 
 @pytest.mark.parametrize("name", ["ln_vit_b16", "rms_llama_prefill_add", "rms_gemma3_sandwich", "gn_sd15_cpg10"])

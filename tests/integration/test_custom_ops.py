@@ -78,7 +78,7 @@ def test_gradients_are_refused_only_when_asked_for(op):
     results = subject()
     assert_same(results, wanted)
     with pytest.raises(RuntimeError, match=f"tritonops.{op} is forward only"):
-        listed(results)[0].sum().backward()
+        next(filter(torch.is_floating_point, listed(results))).sum().backward()
 
 
 class Block(torch.nn.Module):

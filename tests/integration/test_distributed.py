@@ -56,6 +56,15 @@ def inputs():
 SHARDED = {
     "layer_norm": (lambda x, r, c, w: tritonops.layer_norm(x, (6,), w, w, post_mul=r[:, :1], post_add=w), (0, 2)),
     "rms_norm": (lambda x, r, c, w: tritonops.rms_norm(x, (5, 6), pre_add=r, return_sum=True), (0, 1)),
+    "gated_rms_norm": (lambda x, r, c, w: tritonops.gated_rms_norm(x, r, w, group_size=3), (0, 1, 2)),
+    "rotary_rms_norm": (lambda x, r, c, w: tritonops.rotary_rms_norm(x, r[0, 0], r[:, :, :1], r[:, :1]), (0, 1, 2)),
+    "quantized": (lambda x, r, c, w: tritonops.quantized_rms_norm(x, w, out_dtype=torch.int8), (0, 1, 2)),
+    "static scale": (
+        lambda x, r, c, w: tritonops.quantized_layer_norm(
+            x, scale=w[:1] / 50, pre_add=r, return_sum=True, out_dtype=torch.int8
+        ),
+        (0, 1, 2),
+    ),
     "group_norm": (lambda x, r, c, w: tritonops.group_norm(x, 2, c, c, activation="silu"), (0,)),
     "instance_norm": (lambda x, r, c, w: tritonops.instance_norm(x, weight=c), (0, 1)),
     "batch_norm": (lambda x, r, c, w: tritonops.batch_norm(x, c, c, c, post_add=r), (0, 1, 2, 3)),

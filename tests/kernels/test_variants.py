@@ -26,6 +26,10 @@ RANGES = {
     "group norm": lambda: (call("group_norm", empty(2, 320, *size), 32, empty(320)) for size in IMAGES),
     "channels last": lambda: (call("group_norm", channels_last(empty(2, 320, *size)), 32) for size in IMAGES),
     "instance norm": lambda: (call("instance_norm", empty(8, 64, *size), weight=empty(64)) for size in IMAGES),
+    "growing batches, quantized": lambda: (
+        call("quantized_rms_norm", empty(n, 4096), block_size=128, scales_out=empty(32, n, dtype=torch.float).T)
+        for n in range(1, 1025)
+    ),
     "channel layer norm": lambda: (call("channel_layer_norm", empty(2, 96, *size)) for size in IMAGES),
 }
 
@@ -43,6 +47,9 @@ def test_a_range_of_sizes_takes_at_most_32_kernels(name):
         lambda x, n: call("add", x, n, activation=("clamp", -n, n)),
         lambda x, n: call("rms_norm", x, [8], x[0, 0], n, weight_offset=n, post_mul=x, post_mul_offset=n),
         lambda x, n: call("batch_norm", x, x[0, :, 0], x[1, :, 0], training=True, momentum=n),
+        lambda x, n: call("gated_rms_norm", x, x, None, n, gate_activation=("leaky_relu", n)),
+        lambda x, n: call("rotary_rms_norm", x, x, x, x, n, weight_offset=n),
+        lambda x, n: call("quantized_rms_norm", x, x[0, 0], n, weight_offset=n, block_size=32),
         lambda x, n: call("normalize", x, 2 + n),
     ],
 )

@@ -3,7 +3,7 @@
 import pytest
 from cases import CASES, FIRST_OF_OP, SWEPT
 from formulas import independently
-from support import DEVICE, assert_close, check, delivered, listed
+from support import DEVICE, assert_results, check, delivered, listed
 
 from tritonops._integration.operator import OPERATORS
 
@@ -26,8 +26,7 @@ def test_cpu_path(case):
     for got, view in zip(results, request.results, strict=True):
         assert (got.dtype, got.shape, got.stride()) == (view.dtype, view.shape, view.strides)
     wanted = case.wanted(*case.build().args) if case.wanted else independently(case.build())
-    for got, want in zip(results, wanted, strict=True):
-        assert_close(got, want, case.tolerance)
+    assert_results(results, wanted, request.arguments, case.tolerance)
 
 
 @pytest.mark.parametrize("case", SWEPT, ids=str)

@@ -32,6 +32,11 @@ class Target:
     single_pass: bool = _SINGLE_PASS  # whether programs may wait for one another by default
     batch_invariant: bool = False  # whether a sample's bits must not depend on the size of its batch
 
+    @property
+    def converts_to_float8(self) -> bool:
+        """To e4m3fn and e5m2 in one instruction, which rounds to nearest even and saturates."""
+        return self.backend == "cuda" and int(self.arch) >= 89
+
 
 TARGETS = {
     "a100": Target("NVIDIA A100-SXM4-80GB", "cuda", 80, 108, 166_912, 40 << 20),

@@ -49,6 +49,7 @@ class Output(NamedTuple):
 
     into: str | None = None  # the argument that may receive it
     flag: str | None = None  # the argument that asks for it; with none it is always returned
+    given: str | None = None  # the argument that may stand for it: that is returned as it is, and nothing is computed
 
     def is_returned(self, arguments: Arguments) -> bool:
         return self.flag is None or bool(arguments[self.flag])
@@ -56,9 +57,16 @@ class Output(NamedTuple):
     def destination(self, arguments: Arguments) -> str | None:
         return self.into if self.into is not None and arguments[self.into] is not None else None
 
+    def stand_in(self, arguments: Arguments) -> str | None:
+        return self.given if self.given is not None and arguments[self.given] is not None else None
+
 
 # An op has one of these if it has the argument, after those that it always returns.
-_FURTHER = {"return_indices": Output(flag="return_indices"), "return_sum": Output("sum_out", "return_sum")}
+_FURTHER = {
+    "return_indices": Output(flag="return_indices"),
+    "scales_out": Output("scales_out", given="scale"),
+    "return_sum": Output("sum_out", "return_sum"),
+}
 
 
 def autocast_to_float32(arguments: Arguments) -> None:
@@ -166,14 +174,17 @@ class Definition:
             raise RuntimeError(f"{name} is {dtype}, which cannot hold a {first.dtype} result")
         results = [first._replace(dtype=dtype), *others]
         outputs = [each for each in self.outputs if each.is_returned(arguments) or each.destination(arguments)]
-        slots = [each.destination(arguments) or result_slot(i) for i, each in enumerate(outputs)]
+        computed = [each for each in outputs if not each.stand_in(arguments)]
+        slots = [each.destination(arguments) or result_slot(i) for i, each in enumerate(computed)]
         for slot, result in zip(slots, results, strict=True):
             given = arguments.get(slot)
             if given is not None and tuple(given.shape) != tuple(result.shape):
                 raise RuntimeError(f"{slot} must have shape {tuple(result.shape)}, got {tuple(given.shape)}")
             if given is not None and given.dtype != result.dtype:
                 raise RuntimeError(f"{slot} must have dtype {result.dtype}, got {given.dtype}")
-        returned = [slot for slot, each in zip(slots, outputs, strict=True) if each.is_returned(arguments)]
+        places = iter(slots)
+        found = [each.stand_in(arguments) or next(places) for each in outputs]
+        returned = [slot for slot, each in zip(found, outputs, strict=True) if each.is_returned(arguments)]
         return replace(call, results=results, slots=slots, returned=returned)
 
 

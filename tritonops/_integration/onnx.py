@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._compat import FunctionalTensorMode
+from .._reference.quantization import rounded
 from .._runtime.planning import Result
 from .operator import OPERATORS
 from .registration import CustomOp
@@ -49,4 +50,4 @@ def _like(result: Result, value: Tensor) -> Tensor:
     """A copy with the strides that the graph's later views were traced for. In ONNX it is at most a cast."""
     last = result.strides[-1] if result.strides else 1
     layout = torch.contiguous_format if isinstance(last, int) and last == 1 else _CHANNELS_LAST[value.dim()]
-    return value.to(result.dtype).clone(memory_format=layout)
+    return rounded(value, result.dtype).to(result.dtype).clone(memory_format=layout)

@@ -116,7 +116,9 @@ class Operator:
         if isinstance(mode, Dispatched):
             kwargs = mode.decode(args)
             # In the order of the fields, and so of `tensors`.
-            given = {output.into: None for output in definition.outputs if output.into} | kwargs
+            given = {
+                name: None for output in definition.outputs for name in (output.into, output.given) if name
+            } | kwargs
         else:
             given = dict(zip(definition.positional, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if isinstance(value, Tensor)}

@@ -1,8 +1,8 @@
 """Registers an op under `torch.ops.tritonops`.
 
 Each way to deliver an op's results is an overload. The default returns them. `.sum` and `.indices` return the optional
-one too. `.into` and `.sum_out` take a destination first, and write it. They combine, as in `.sum_into`. All arguments
-are positional, as `register_autograd` requires.
+one too. `.into`, `.sum_out` and `.scales_out` take a destination first, and write it. `.static` takes a scale there,
+and returns none. They combine, as in `.sum_into`. All arguments are positional, as `register_autograd` requires.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from .schema import SPELLINGS
 
 _library = torch.library.Library("tritonops", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-_ABSENT, _RETURNED, _WRITTEN = "absent", "returned", "written"  # the ways in which an overload delivers an output
+# The ways in which an overload delivers an output.
+_ABSENT, _RETURNED, _WRITTEN, _GIVEN = "absent", "returned", "written", "given"
 
 
 def _refuse_backward(grad: Tensor, shape: list[int], dtype: torch.dtype, op: str) -> Tensor:
@@ -72,7 +73,7 @@ class CustomOp:
                 literal = json.dumps(value) if isinstance(value, str) else repr(value)
                 declarations.append(field.format(name) + ("" if value is ... else f"={literal}"))
         choices = [
-            [_ABSENT] * bool(output.flag) + [_RETURNED] + [_WRITTEN] * bool(output.into)
+            [_ABSENT] * bool(output.flag) + [_RETURNED] + [_WRITTEN] * bool(output.into) + [_GIVEN] * bool(output.given)
             for output in definition.outputs
         ]
         self._overloads = {ways: self._register(declarations, ways) for ways in itertools.product(*choices)}
@@ -82,9 +83,11 @@ class CustomOp:
         """The overload that serves a call of the public function, and its arguments."""
         ways, fields = [], []
         for output in self.definition.outputs:
-            if into := output.destination(arguments):
-                fields.append(arguments[into])
-            ways.append(_WRITTEN if into else _RETURNED if output.is_returned(arguments) else _ABSENT)
+            if own := output.destination(arguments) or output.stand_in(arguments):
+                fields.append(arguments[own])
+                ways.append(_WRITTEN if own == output.into else _GIVEN)
+            else:
+                ways.append(_RETURNED if output.is_returned(arguments) else _ABSENT)
         for name, spelling in self._spellings.items():
             fields.extend(spelling.encode(arguments.get(name)))
         return self._overloads[tuple(ways)], fields
@@ -95,23 +98,28 @@ class CustomOp:
         made, results = list(made) if isinstance(made, (tuple, list)) else [made], []
         for output in self.definition.outputs:
             if output.is_returned(arguments):
-                into = output.destination(arguments)
-                results.append(arguments[into] if into else made.pop(0))
+                own = output.destination(arguments) or output.stand_in(arguments)
+                results.append(arguments[own] if own else made.pop(0))
         return tuple(results) if len(results) > 1 else results[0]
 
     def arguments(self, overload: Any, fields: Sequence[Any]) -> Arguments:
         """The inverse of `overload`."""
         return self._decode(next(ways for ways, known in self._overloads.items() if known is overload), fields)
 
+    def _leading(self, ways: Sequence[str]) -> list[str | None]:
+        """The tensors that an overload takes before the op's other arguments."""
+        pairs = zip(self.definition.outputs, ways, strict=True)
+        return [output.into if way == _WRITTEN else output.given for output, way in pairs if way in (_WRITTEN, _GIVEN)]
+
     def _decode(self, ways: Sequence[str], fields: Sequence[Any]) -> Arguments:
-        written = [output.into for output, way in zip(self.definition.outputs, ways, strict=True) if way == _WRITTEN]
+        leading = self._leading(ways)
         arguments: dict[Any, Any] = dict.fromkeys(self.definition.names) | self._defaults
-        arguments |= zip(written, fields, strict=False)
+        arguments |= zip(leading, fields, strict=False)
         for output, way in zip(self.definition.outputs, ways, strict=True):
             if output.flag:
                 arguments[output.flag] = way == _RETURNED
         # The dispatcher leaves out trailing arguments that have their defaults.
-        values = iter((*fields[len(written) :], *self._default_fields[len(fields) - len(written) :]))
+        values = iter((*fields[len(leading) :], *self._default_fields[len(fields) - len(leading) :]))
         for name, spelling in self._spellings.items():
             if spelling.decode is None:
                 arguments[name] = next(values)
@@ -122,12 +130,14 @@ class CustomOp:
     def _register(self, declarations: list[str], ways: Sequence[str]) -> Any:
         op, outputs = self.definition.name, list(zip(self.definition.outputs, ways, strict=True))
         written = [output.into for output, way in outputs if way == _WRITTEN]
-        words = [output.flag.removeprefix("return_") for output, way in outputs if output.flag and way == _RETURNED]
+        words = ["static"] * (_GIVEN in ways)
+        words += [output.flag.removeprefix("return_") for output, way in outputs if output.flag and way == _RETURNED]
         suffix = "_".join(words + ["into" if into == "out" else str(into) for into in reversed(written)])
         name, count = f"{op}.{suffix}" if suffix else op, ways.count(_RETURNED)
-        destinations = [f"Tensor({alias}!) {into}" for alias, into in zip("abc", written, strict=False)]
+        kinds = {into: f"Tensor({alias}!)" for alias, into in zip("abc", written, strict=False)}
+        leading = [f"{kinds.get(tensor, 'Tensor')} {tensor}" for tensor in self._leading(ways)]
         returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
-        _library.define(f"{name}({', '.join(destinations + declarations)}) -> {returns}", tags=_TAGS)
+        _library.define(f"{name}({', '.join(leading + declarations)}) -> {returns}", tags=_TAGS)
         overload = getattr(getattr(torch.ops.tritonops, op), suffix or "default")
         run, dispatched = self._run, Dispatched(functools.partial(self._decode, ways))
 

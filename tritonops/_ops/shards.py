@@ -6,6 +6,7 @@ from .._integration.definition import Sharding
 from .checks import dimensions
 
 ANYWHERE = Sharding(lambda _, rank: ())
+BY_ROWS = Sharding(lambda _, rank: [rank - 1])
 BY_SAMPLES = Sharding(lambda _, rank: range(1, rank), by_channel=True)
 
 

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .fused import affine
+from .._core.activation import Activation
+from .fused import activate, affine
 
 
 def _by_channel(x: Tensor, parameter: Tensor | None) -> Tensor | None:
@@ -41,6 +42,25 @@ def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float,
     return affine(
         F.rms_norm(x, list(shape), eps=eps), None if weight is None else weight.to(x.dtype) + weight_offset, None
     )
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, activation: Activation, gate_first: bool, groups: int
+) -> Tensor:
+    gate = activate(gate.to(x.dtype), activation)
+    grouped = (x * gate if gate_first else x).unflatten(-1, (groups, x.shape[-1] // groups))
+    y = affine(F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2), weight, None)
+    return y if gate_first else y * gate
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
+    """The first `size` elements of each row. `cos` and `sin` have that many, or half as many."""
+    pairs, within = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    cos, sin = (t.unflatten(-1, pairs) if t.shape[-1] == size else t.unsqueeze(within) for t in (cos, sin))
+    head = x[..., :size].unflatten(-1, pairs)
+    a, b = head.unbind(within)
+    head = head * cos.to(x.dtype) + torch.stack([-b, a], within) * sin.to(x.dtype)
+    return torch.cat([head.flatten(-2), x[..., size:]], -1)
 
 
 def channel_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -116,7 +116,9 @@ def _interpreted(schedule: Schedule, given: Sequence[str], results: Sequence[Vie
         for view in (*results, *(view for view, _ in schedule.scratch)):
             slots[view.slot] = empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
         for launch in schedule.launches:
-            operands = launch.tensors._make(view and slots[view.slot] for view in launch.tensors)
+            operands = launch.tensors._make(
+                view and slots[view.slot].detach().view(view.dtype) for view in launch.tensors
+            )
             launch.kernel[launch.grid](operands, *launch.args, **launch.options)
         return slots[results[0].slot] if len(results) == 1 else tuple(slots[view.slot] for view in results)
 

@@ -18,6 +18,7 @@ from .. import _configs
 from .._core.geometry import View
 from .._core.schedule import Config, Problem, Schedule
 from .._core.target import Target, target_of
+from .._reference.quantization import rounded
 from . import launch
 from .aliasing import OverlapGuard
 from .invariance import is_batch_invariant
@@ -136,7 +137,7 @@ class Request:
             }
             # Last first: `out` may be the input, which a later value may still be a view of.
             for view, value in reversed(list(zip(self.results, values, strict=True))):
-                slots[view.slot].copy_(value)
+                slots[view.slot].copy_(rounded(value, view.dtype))
         return _picker(list(slots), self.returned)(list(slots.values()))
 
     def _guard(self, order: Sequence[str]) -> OverlapGuard:

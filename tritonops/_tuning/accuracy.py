@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.planning import Request
+from .._core.quantized import TOPS
+from .._reference.quantization import by_element, scales_of
+from .._runtime.planning import Arguments, Request
 
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5, torch.float64: 1e-7}
 TF32_TOLERANCE = 8e-3  # tensor cores cut both factors of each product to 10 bits, without rounding
@@ -29,6 +31,55 @@ class Accuracy(NamedTuple):
         return self.error <= self.tolerance
 
 
+class Quantized(NamedTuple):
+    """What a quantized result must stand for. Codes cannot be compared: the least error can move one a whole step."""
+
+    y: Tensor
+    scale: Tensor | None
+    block_size: int | None
+    power_of_two: bool
+
+    @classmethod
+    def of(cls, arguments: Arguments, values: Sequence[Tensor]) -> Quantized | None:
+        """From a call's reference values. None for an op that does not quantize."""
+        if "scales_out" not in arguments:
+            return None
+        scale, block_size, scales_out = arguments["scale"], arguments["block_size"], arguments["scales_out"]
+        y = values[0] * by_element(values[1] if scale is None else scale.reshape(()), values[0].shape[-1], block_size)
+        is_exponent = scales_out is not None and scales_out.dtype == torch.float8_e8m0fnu
+        return cls(y, scale, block_size, arguments["power_of_two"] or is_exponent)
+
+    @property
+    def results(self) -> int:
+        """How many it judges: the codes, and the scales unless they were given."""
+        return 1 + (self.scale is None)
+
+    @torch.no_grad()
+    def error(self, results: Sequence[Tensor]) -> float:
+        """Of the scales, and of `q * scales` beyond half a step of its format."""
+        q, y = results[0], self.y
+        scales = (results[1] if self.scale is None else self.scale.reshape(())).double()
+        if q.shape != y.shape or q.dtype not in TOPS:
+            return math.inf
+        top, worst = TOPS[q.dtype], 0.0
+        if self.scale is None:
+            least = scales_of(y, top, self.block_size, power_of_two=False)
+            if not torch.equal(scales.isfinite(), least.isfinite()):
+                return math.inf
+            if self.power_of_two and (scales.nan_to_num(1, 1).frexp().mantissa != 0.5).any():
+                return math.inf
+            worst = error(scales / least, (scales / least).clamp(1, 1 + self.power_of_two))
+        each = by_element(scales, y.shape[-1], self.block_size)
+        codes = (y / each).clamp(-top, top)
+        if q.dtype == torch.int8:
+            codes, half_step = codes.nan_to_num(0), torch.full_like(codes, 0.5)
+        else:
+            kind = torch.finfo(q.dtype)
+            half_step = codes.abs().clamp(min=kind.tiny).log2().floor().exp2() * (kind.eps / 2)
+        nearest = torch.clamp(codes, q.double() - half_step, q.double() + half_step)
+        return max(worst, error(torch.where(codes.isnan(), q.double(), nearest) * each, codes * each))
+
+
 class Expected:
     """A request's right results, worked out once. Tensors that the call updates are left as they were."""
 
@@ -37,13 +88,17 @@ class Expected:
         self._before = [tensor.clone() for tensor in self._updated]
         self._tf32 = not request.is_empty and getattr(request.problem, "tf32", False)
         with torch.no_grad(), torch.autocast(request.device.type, enabled=False):
-            values = request.call.reference(torch.float64)
+            values, views = request.call.reference(torch.float64), request.results
+            self._quantized = Quantized.of(request.arguments, values)
+            if self._quantized:  # which stands for the first one or two
+                values, views = values[self._quantized.results :], views[self._quantized.results :]
+                self._rounding = max(tolerance(request.given["input"].dtype), tolerance(torch.float32))
             # In the results' own layouts, so that each comparison reads both sides in order.
             self._wanted = [
                 torch.empty_strided(view.shape, view.strides, dtype=_wider(view.dtype), device=request.device).copy_(
                     value
                 )
-                for view, value in zip(request.results, values, strict=True)
+                for view, value in zip(views, values, strict=True)
             ]
         self._unit = 1.0
         if request.op in _SHRINKING and not request.is_empty:
@@ -53,13 +108,17 @@ class Expected:
 
     def require_checkable(self) -> None:
         """With options such as a negative `eps`, a result that was never written would pass."""
-        if self._wanted[0].numel() and self._wanted[0].isnan().all():
+        first = self._quantized.y if self._quantized else self._wanted[0]
+        if first.numel() and first.isnan().all():
             raise ValueError("these arguments make every right value NaN, so no result can be checked")
 
     def check(self, results: Tensor | Sequence[Tensor]) -> Accuracy:
         """Of the result, or updated tensor, that is worst for its tolerance. Undoes the update, for the next run."""
         found = [*([results] if isinstance(results, Tensor) else results), *self._updated]
-        each = [
+        each = []
+        if self._quantized:
+            each, found = [Accuracy(self._quantized.error(found), self._rounding)], found[self._quantized.results :]
+        each += [
             Accuracy(error(got, want, self._unit), tolerance(got.dtype, self._tf32))
             for got, want in zip(found, self._wanted, strict=True)
         ]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._core.files import cause, is_text, json_lines, read_json, shown, write_atomically
 from .._core.geometry import View, channels_last_order, dense_strides
+from .._core.quantized import TOPS
 from .._core.target import Target
 from .._integration.operator import OPERATORS
 from .._runtime.planning import Arguments, Request
@@ -26,8 +27,12 @@ MAX_ELEMENTS = 1 << 40
 
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
-    for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")
+    for name in (
+        *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),
+        *("uint8", "int8", "int16", "int32", "int64", "bool"),
+    )
 }
+
 _DTYPE_ARGUMENTS = ("out_dtype", "dtype")
 
 
@@ -130,6 +135,12 @@ class Workload:
             tensor.copy_(self._distinct_indices(tensor, generator))
         elif not tensor.is_floating_point():
             memory.random_(generator=generator)
+        elif tensor.dtype.itemsize == 1:  # a destination, and torch draws no float8
+            memory.fill_(1)
+        elif name == "scale":  # of which the largest results saturate
+            memory.fill_(4 / TOPS[self.request().results[0].dtype])
+        elif name in ("cos", "sin"):
+            memory.uniform_(-1, 1, generator=generator)
         elif name in ("var", "running_var") or self.op.startswith("lp_pool"):
             memory.uniform_(0.5, 1.5, generator=generator)
         elif (self.op, name) in (("linear", "weight"), ("conv2d", "weight"), ("matmul", "other")):

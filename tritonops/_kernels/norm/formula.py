@@ -14,6 +14,8 @@ from ..._core.fused import PROLOGUE
 from ..._core.target import Target
 from ..common.epilogue import Activate, accumulator, activate, exp, real, triton_dtype, value_of
 from ..common.space import Space
+from .quantization import Quantization
+from .rotation import Rotation
 from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load, store
 
 Measure = Literal["centred", "exp", "value", "square", "abs", "negated_abs", "nonzero", "power"]
@@ -39,6 +41,8 @@ class Formula:
     | sqrt_plus | 1 / (sqrt(v) + eps) |
     | norm      | 1 / max(the root of v that undoes the measure, eps) |
     | response  | sqrt(v) / (its mean over `channels` + eps), which the merge works out; `s` itself is added too |
+
+    A `rotation` or a `quantization` may follow, as a last step.
     """
 
     measure: Measure = "centred"
@@ -52,12 +56,24 @@ class Formula:
     momentum: float | None = None  # of the running statistics
     pre_activation: Activation = None
     activation: Activation = None
+    gate_activation: Activation = None  # of pre_mul and post_mul themselves
+    rotation: Rotation | None = None
+    quantization: Quantization | None = None
     channels: int | None = None  # of the scale "response"
     sum_dtype: torch.dtype | None = None  # what `s` is rounded to, if it is
 
     @property
     def has_centre(self) -> bool:
         return self.measure in ("centred", "exp")
+
+    @property
+    def least_cols(self) -> int:
+        """Of a tile: the last step needs a pair, or a block that shares a scale, to lie in one."""
+        return 2 if self.rotation else (self.quantization and self.quantization.block) or 1
+
+    def pieces(self, length: int) -> list[int]:
+        """The lengths of the parts of a reduction that have tiles of their own."""
+        return self.rotation.pieces(length) if self.rotation else [length]
 
     def compute_dtype(self, space: Space) -> torch.dtype:
         wide = (space.views[role].dtype for role in ("x", "y") if role in space.views)
@@ -69,9 +85,10 @@ class Formula:
         # The reciprocal of a denormal eps is infinite, which would turn zeros into NaN.
         eps = max(self.eps, torch.finfo(compute).tiny) if self.eps > 0 else self.eps
         numbers = (eps, self.power, self.weight_offset, self.factor, self.shift, self.momentum)
+        activations = (self.pre_activation, self.activation, self.gate_activation)
         return Terms._make(
             (
-                *(Activate.of(activation, compute) for activation in (self.pre_activation, self.activation)),
+                *(Activate.of(activation, compute) for activation in activations),
                 *(real(n, compute) for n in numbers),
                 tl.constexpr(triton_dtype(self.sum_dtype)) if rounds and self.sum_dtype else None,
                 *map(tl.constexpr, (triton_dtype(compute), self.measure, self.fold, self.scale)),
@@ -86,6 +103,7 @@ class Terms(NamedTuple):
 
     pre_activation: Any
     activation: Any
+    gate_activation: Any
     eps: Any
     power: Any
     weight_offset: Any
@@ -129,7 +147,7 @@ def prologue(tensors: Operands, tiling: Tiling, formula: Terms, inputs: Inputs) 
     if tensors.pre_bias is not None:
         x += pre_bias
     if tensors.pre_mul is not None:
-        x *= pre_mul
+        x *= activate(pre_mul, formula.gate_activation)
     if tensors.pre_add is not None:
         x += pre_add
     x = activate(x, formula.pre_activation)
@@ -179,7 +197,7 @@ def epilogue(
         factor = value_of(formula.factor, formula.DTYPE)
         y *= factor if tensors.post_mul is None else post_mul + factor
     elif tensors.post_mul is not None:
-        y *= post_mul
+        y *= activate(post_mul, formula.gate_activation)
     if formula.shift is not None:
         y += value_of(formula.shift, formula.DTYPE)
     elif tensors.post_add is not None:

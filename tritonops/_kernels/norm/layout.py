@@ -14,7 +14,7 @@ from ..._core.geometry import View, cdiv
 from ..._core.schedule import Schedule
 from ..common.axes import Number, constants, index_type, number
 from ..common.space import Dim, collapse, extent
-from .tiles import PARTIALS, RESULTS, Operands, Strides, Term, Tiling
+from .tiles import PARTIALS, RESULTS, SCALES, Operands, Strides, Term, Tiling
 
 _SHORT = 256  # elements: of longer runs, only whether whole vectors divide them is worth a kernel of its own
 
@@ -117,7 +117,7 @@ class Layout:
         # then moves whole tiles between the two through shared memory. A smaller one is simply repeated by each thread.
         tall = has_rows or bool(inner and inner.strides[role] == 1 and not self._is_contiguous(self.rows))
         # All that a stride tells the compiler is how wide an access can be, which its least aligned one decides.
-        unit = 1 if role in PARTIALS else self._unit([stride for *_, stride in terms if stride != 1])
+        unit = 1 if role in PARTIALS + SCALES else self._unit([stride for *_, stride in terms if stride != 1])
         return Strides(
             tuple(
                 Term(number(stride, stride == 1, unit), *map(tl.constexpr, places))

@@ -44,7 +44,7 @@ class Reduction:
                 or not length
             ):
                 return held
-        looped = streamed.heuristic(space)
+        looped = streamed.heuristic(space, self.formula)
         if looped and cdiv(groups, looped["rows"]) >= 2 * enough and self._run_bytes() >= 2 * VECTOR_BYTES:
             return self._split.slab_heuristic(target) or looped
         return self._split.heuristic(target) if length > 1 or held is None else held
@@ -61,7 +61,7 @@ class Reduction:
             yield best.but(prefetch=0)
         plenty = held and cdiv(groups, max(config["rows"] for config in held)) >= 4 * target.multiprocessors
         if length > 8192 or (length > 64 and resident.is_across(space)):
-            yield from streamed.candidates(space)
+            yield from streamed.candidates(space, self.formula)
         if length > 64 and not (plenty and self._run_bytes() >= 2 * VECTOR_BYTES and length <= _ALWAYS_RESIDENT):
             yield from self._split.candidates(target)
 

@@ -5,7 +5,8 @@ A row is cut into CHUNKS tiles, so that 768 is 3 x 256 and 5120 is 5 x 1024 with
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -15,11 +16,13 @@ from ..._core.schedule import Config, Schedule
 from ..common.axes import whole
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
-from ..common.space import Space, extent, leading, wasted
-from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of, write
+from ..common.space import Space, extent, leading
+from .formula import Formula, Terms, epilogue, fetch, prologue, read, scale_of
 from .layout import Layout
+from .quantization import Format, peaks, quantize, scale_rows
+from .rotation import Turn, by_pieces, fetch_angles, rotate
 from .statistics import publish, summarize
-from .tiles import INPUTS, PARAMETERS, Operands, Tiling, place, side_by_side
+from .tiles import ANGLES, INPUTS, PARAMETERS, Operands, Tiling, load, place, side_by_side, store
 
 _MOST_CHUNKS = 10
 _MOST_ELEMENTS = 40960  # of a program, in float32: five eighths of a multiprocessor's registers
@@ -27,16 +30,21 @@ _DATA_REGISTERS = 88  # of a thread: with addresses and temporaries, 16 warps st
 
 
 @triton.jit
-def tritonops_norm_resident(tensors: Operands, tiling: Tiling, formula: Terms, AHEAD: tl.constexpr) -> None:
+def tritonops_norm_resident(
+    tensors: Operands, tiling: Tiling, formula: Terms, turn: Turn, form: Format, AHEAD: tl.constexpr
+) -> None:
     """The parameters of AHEAD tiles are loaded with the input, and the others that many tiles before their use."""
-    tiles = side_by_side(tiling, place(tiling, tl.program_id(0)), 0, tiling.RAGGED)
-    length = whole(tiling.cols, tiling.INDEX).to(formula.DTYPE)
+    first, length = place(tiling, tl.program_id(0)), whole(tiling.cols, tiling.INDEX).to(formula.DTYPE)
+    tiles = side_by_side(tiling, first, 0, tiling.RAGGED) if turn is None else by_pieces(tiling, first, 0, turn)
     await_previous(tiling.DEPENDENT)
 
     inputs, parameters = [read(tensors, tiling, tile) for tile in tiles], ()
     for k in tl.static_range(AHEAD):
         parameters += (fetch(tensors, tiling, tiles[k]),)
+    scales = load(tensors.static_scale, tiling.strides.static_scale, tiling, first)
     if AHEAD > 0:  # otherwise registers are short, and ptxas must be free to save them
+        if turn is not None:
+            angles = fetch_angles(tensors, tiling, turn, tiles)
         issue_loads()
     sums = [prologue(tensors, tiling, formula, each) for each in inputs]
 
@@ -45,12 +53,62 @@ def tritonops_norm_resident(tensors: Operands, tiling: Tiling, formula: Terms, A
     publish(tensors, tiling, formula, tiles[0], centre, spread, length)
 
     if tensors.y is not None:
-        scale = scale_of(spread, formula)
+        scale, ys = scale_of(spread, formula), ()
         for k in tl.static_range(tiling.CHUNKS):
             if k + AHEAD < tiling.CHUNKS:
                 parameters += (fetch(tensors, tiling, tiles[k + AHEAD]),)
-            y = epilogue(tensors, formula, sums[k], centre, scale, parameters[k])
-            write(tensors, tiling, tiles[k], y, sums[k])
+            ys += (epilogue(tensors, formula, sums[k], centre, scale, parameters[k]),)
+            if turn is None and form is None:  # no tile waits for another, so each frees its registers at once
+                store(tensors.y, tiling.strides.y, tiling, tiles[k], ys[k])
+            store(tensors.sum, tiling.strides.sum, tiling, tiles[k], sums[k])
+
+    if turn is not None:
+        if AHEAD == 0:
+            angles = fetch_angles(tensors, tiling, turn, tiles)
+        for k in tl.static_range(tiling.CHUNKS):
+            store(tensors.y, tiling.strides.y, tiling, tiles[k], rotate(ys, k, angles, turn))
+    if form is not None:
+        if tensors.scales is not None and form.BLOCK == 0:
+            scales = scale_rows(tensors, tiling, form, first, peaks(ys, tiles, 0.0))
+        for k in tl.static_range(tiling.CHUNKS):
+            store(
+                tensors.y, tiling.strides.y, tiling, tiles[k], quantize(tensors, tiling, form, tiles[k], ys[k], scales)
+            )
+
+
+@dataclass(frozen=True)
+class _Row:
+    """One reduction, as tiles have to cover it."""
+
+    pieces: Sequence[int]  # the lengths of its parts, each with tiles of its own
+    least_cols: int
+
+    @classmethod
+    def of(cls, space: Space, formula: Formula) -> _Row:
+        return cls(formula.pieces(max(1, extent(space.reduced))), formula.least_cols)
+
+    @property
+    def length(self) -> int:
+        return sum(self.pieces)
+
+    def chunks(self, cols: int) -> int:
+        return sum(cdiv(piece, cols) for piece in self.pieces)
+
+    def wasted(self, cols: int) -> float:
+        return 1 - self.length / (self.chunks(cols) * cols)
+
+    def widths(self, least: int) -> list[int]:
+        """Tile widths that cover it in few chunks with few idle lanes, the narrowest first."""
+        most = max(ceil_pow2(max(self.pieces)), self.least_cols)
+        widths = powers_of_two(clamp(least, self.least_cols, most), most)
+        widths = [cols for cols in widths if self.chunks(cols) <= _MOST_CHUNKS]
+        best = min(map(self.wasted, widths))
+        return [cols for cols in widths if self.wasted(cols) <= best + 0.15]
+
+    def width(self, vector: int) -> int:
+        """The narrowest tile that keeps a thread's share small. Less than a cache line only to avoid idle lanes."""
+        *narrower, widest = self.widths(4 * vector)
+        return next((n for n in narrower if self.chunks(n) <= 5 and (n >= 8 * vector or self.length % (2 * n))), widest)
 
 
 def is_across(space: Space) -> bool:
@@ -78,21 +136,25 @@ def _gathers_parameters(space: Space) -> bool:
 
 
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
-    tiles = layout(space, config, max(1, cdiv(extent(space.reduced), config["cols"])))
+    row, target = _Row.of(space, formula), schedule.target
+    tiles = layout(space, config, row.chunks(config["cols"]))
     ahead = _chunks_ahead(space, formula, tiles, config["warps"]) if config["prefetch"] else 0
-    terms = formula.argument(space, schedule.target)
-    tiles.launch(schedule, tritonops_norm_resident, terms, tl.constexpr(ahead), warps=config["warps"])
+    turn = formula.rotation and formula.rotation.argument(row.length, config["cols"])
+    steps = formula.argument(space, target), turn, formula.quantization and formula.quantization.argument(target)
+    tiles.launch(schedule, tritonops_norm_resident, *steps, tl.constexpr(ahead), warps=config["warps"])
 
 
 def _chunks_ahead(space: Space, formula: Formula, tiles: Layout, warps: int) -> int:
     """How many chunks' parameters fit in the registers that the input leaves."""
     elements = cdiv(tiles.block_rows * tiles.block_cols, 32 * warps)  # of one chunk, in one thread
-    read, fetched = (
+    read, fetched, angles = (
         sum(_registers(space, role, elements) for role in roles if role in space.views)
-        for roles in (INPUTS, PARAMETERS)
+        for roles in (INPUTS, PARAMETERS, ANGLES)
     )
     held = max(read, elements * formula.compute_dtype(space).itemsize // 4)
     spare = min(_DATA_REGISTERS, 1536 // warps) - tiles.chunks * held
+    if formula.rotation:
+        spare -= angles * cdiv(space.views["cos"].shape[-1], tiles.block_cols)
     return clamp(spare // max(fetched, 1), 0, tiles.chunks)
 
 
@@ -114,27 +176,13 @@ def _capacity(space: Space, formula: Formula) -> int:
     return _MOST_ELEMENTS * 4 // formula.compute_dtype(space).itemsize
 
 
-def _widths(length: int, least: int) -> list[int]:
-    """Tile widths that cover a row in few chunks with few idle lanes, the narrowest first."""
-    widths = powers_of_two(min(least, ceil_pow2(length)), ceil_pow2(length))
-    widths = [cols for cols in widths if cdiv(length, cols) <= _MOST_CHUNKS]
-    best = min(wasted(length, cols) for cols in widths)
-    return [cols for cols in widths if wasted(length, cols) <= best + 0.15]
-
-
 def _config(rows: int, cols: int, warps: int) -> Config:
     return Config.of("resident", rows=rows, cols=cols, warps=warps, prefetch=1)
 
 
-def _row_width(length: int, vector: int) -> int:
-    """The narrowest tile that keeps a thread's share small. Less than a cache line only to avoid idle lanes."""
-    *narrower, widest = _widths(length, 4 * vector)
-    return next((n for n in narrower if cdiv(length, n) <= 5 and (n >= 8 * vector or length % (2 * n))), widest)
-
-
 def _fitted(space: Space, formula: Formula, cols: int, few: bool = False) -> Config | None:
     """With the rows and warps that suit tiles of this width. None where a reduction does not fit."""
-    padded, vector = cdiv(max(1, extent(space.reduced)), cols) * cols, space.views["x"].vector
+    padded, vector = _Row.of(space, formula).chunks(cols) * cols, space.views["x"].vector
     capacity = _capacity(space, formula) * 4 // 5
     if padded > capacity:
         return None
@@ -148,16 +196,18 @@ def _fitted(space: Space, formula: Formula, cols: int, few: bool = False) -> Con
 
 def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | None:
     """None where a reduction does not fit."""
-    length, groups, vector = max(1, extent(space.reduced)), extent(space.kept), space.views["x"].vector
+    row, groups, vector = _Row.of(space, formula), extent(space.kept), space.views["x"].vector
+    length = row.length
     if is_across(space):
-        config = _fitted(space, formula, next(cols for cols in _widths(length, 8) if cdiv(length, cols) <= 5))
+        *narrower, widest = row.widths(8)
+        config = _fitted(space, formula, next((cols for cols in narrower if row.chunks(cols) <= 5), widest))
         return config if config and config["rows"] >= min(2 * vector, ceil_pow2(groups)) else None
     # Latency decides, so spread each row over more threads.
     few = groups < 2 * multiprocessors or groups * length <= 256 * vector * multiprocessors
     if few and 1024 < length <= 16384:
-        cols = ceil_pow2(length) // 2
+        cols = ceil_pow2(length) // 2 if len(row.pieces) == 1 else row.widths(4 * vector)[-1]
     elif all(dim.fixed for dim in space.reduced):
-        cols = _row_width(length, vector)
+        cols = row.width(vector)
     elif few and length <= 1024:  # a length that changes from call to call should seldom need a new kernel
         cols = next(n for n in (16, 64, 256, 1024) if length <= n)
     else:
@@ -167,14 +217,14 @@ def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | 
 
 def invariant(space: Space, formula: Formula) -> Config | None:
     """The order of a pairwise sum depends on the tiles' width alone, and this one on nothing but the length."""
-    return _fitted(space, formula, _row_width(max(1, extent(space.reduced)), space.views["x"].vector))
+    return _fitted(space, formula, _Row.of(space, formula).width(space.views["x"].vector))
 
 
 def candidates(space: Space, formula: Formula) -> Iterator[Config]:
-    length, groups, vector = max(1, extent(space.reduced)), extent(space.kept), space.views["x"].vector
+    row, groups, vector = _Row.of(space, formula), extent(space.kept), space.views["x"].vector
     across = is_across(space)
-    for cols in _widths(length, 8 if across else 4 * vector)[-3:]:
-        padded = cdiv(length, cols) * cols
+    for cols in row.widths(8 if across else 4 * vector)[-3:]:
+        padded = row.chunks(cols) * cols
         for warps in (2, 4, 8, 16, 32):
             for rows in powers_of_two(min(2 * vector, ceil_pow2(groups)) if across else 1, ceil_pow2(groups)):
                 per_thread, vectors = rows * padded / (32 * warps), rows * cols / (32 * warps * vector)

@@ -22,6 +22,8 @@ PARAMETERS = ("weight", "bias", *EPILOGUE)
 RESULTS = ("y", "sum")
 PARTIALS = ("partial_centre", "partial_spread")
 STATISTICS = ("centre", "spread", "running_mean", "running_var")
+ANGLES = ("cos", "sin")
+SCALES = ("scales", "static_scale")
 
 
 def _by_role(name: str, *roles: str) -> Any:
@@ -29,7 +31,9 @@ def _by_role(name: str, *roles: str) -> Any:
 
 
 # A value for each role: a tensor, its strides, or a tile of it. None is compiled away.
-Operands: Any = _by_role("Operands", *INPUTS, *PARAMETERS, *RESULTS, *STATISTICS, *PARTIALS, "counters")
+Operands: Any = _by_role(
+    "Operands", *INPUTS, *PARAMETERS, *RESULTS, *STATISTICS, *PARTIALS, *ANGLES, *SCALES, "counters"
+)
 Inputs: Any = _by_role("Inputs", *INPUTS)
 Parameters: Any = _by_role("Parameters", *PARAMETERS)
 
@@ -80,6 +84,7 @@ class Tile(NamedTuple):
     batch: Any
     row: Any  # [ROWS, 1]
     start: Any  # its first column
+    end: Any  # where the columns that it may take end
     valid: Any  # [1, COLS]: which of its columns exist; a scalar where all do
 
 
@@ -98,18 +103,22 @@ def place(tiling: Tiling, program: tl.tensor) -> Tile:
         col_block, rest = program % col_blocks, program // col_blocks
         row_block, batch = rest % row_blocks if tiling.BATCHED else rest, rest // row_blocks
     row = row_block.to(tiling.INDEX) * (tiling.ROWS * tiling.STACK) + tl.arange(0, tiling.ROWS)[:, None]
-    return Tile(batch.to(tiling.INDEX), row, col_block.to(tiling.INDEX) * span, tl.full((), 1, tl.int1))
+    start, end = col_block.to(tiling.INDEX) * span, whole(tiling.cols, tiling.INDEX)
+    return Tile(batch.to(tiling.INDEX), row, start, end, tl.full((), 1, tl.int1))
+
+
+@triton.jit
+def between(tiling: Tiling, tile: Tile, start: tl.tensor, end: tl.tensor, RAGGED: tl.constexpr) -> Tile:
+    """The tile of the same rows that starts at column `start`. If RAGGED it can reach past `end`, and is cut there."""
+    valid = tl.arange(0, tiling.COLS)[None, :] + start < end if RAGGED else tl.full((), 1, tl.int1)
+    return Tile(tile.batch, tile.row, start, tl.cast(end, tiling.INDEX), valid)
 
 
 @triton.jit
 def moved(tiling: Tiling, tile: Tile, rows: tl.tensor, cols: tl.tensor, RAGGED: tl.constexpr) -> Tile:
     """The tile so many rows and columns further on."""
-    start = tile.start + cols
-    if RAGGED:
-        valid = tl.arange(0, tiling.COLS)[None, :] + start < whole(tiling.cols, tiling.INDEX)
-    else:
-        valid = tl.full((), 1, tl.int1)
-    return Tile(tile.batch, tile.row + rows, start, valid)
+    below = Tile(tile.batch, tile.row + rows, tile.start, tile.end, tile.valid)
+    return between(tiling, below, tile.start + cols, tile.end, RAGGED)
 
 
 @triton.jit
@@ -150,8 +159,15 @@ def locate(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, col
     if strides.has_rows & (tiling.ROWS * tiling.STACK > 1):
         mask &= tile.row < whole(tiling.rows, tiling.INDEX)
     if strides.has_cols & (len(tile.valid.shape) > 0):
-        mask &= col < whole(tiling.cols, tiling.INDEX)
+        mask &= col < tile.end
     return pointer + offset, mask
+
+
+@triton.jit
+def locate_coarse(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, EVERY: tl.constexpr) -> tl.tuple:
+    """For an operand that has one element for EVERY columns. The tile starts at a multiple of that."""
+    coarse = Tile(tile.batch, tile.row, tile.start // EVERY, (tile.end + (EVERY - 1)) // EVERY, tile.valid)
+    return locate(pointer, strides, tiling, coarse, tl.arange(0, tiling.COLS // EVERY)[None, :] + coarse.start)
 
 
 @triton.jit

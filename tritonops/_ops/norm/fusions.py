@@ -13,12 +13,14 @@ from ..._core.activation import parse_activation
 from ..._core.fused import EPILOGUE, OPERANDS, PROLOGUE, Steps
 from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
+from ..._kernels.common.epilogue import accumulator
 from ..._kernels.common.space import Space
 from ..._kernels.norm.apply import Elementwise
 from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.reduction import Reduction
+from ..._kernels.norm.rows import WholeRows
 from ..._reference.fused import activate, take_steps
-from ..._runtime.planning import Call, Result, Views
+from ..._runtime.planning import Call, Result, Views, result_slot
 from ..checks import require_broadcast, require_floats
 
 
@@ -38,6 +40,13 @@ def reduction(
     return Reduction(space, formula, sizes_of(space.views["x"], fixed))
 
 
+def whole_rows(operands: Mapping[str, View], formula: Formula) -> WholeRows:
+    """Along the last dim. An operand may be shorter there, if the formula's last step knows by how much."""
+    last = [len(operands["x"].shape) - 1]
+    space = Space.of(operands, last, last)
+    return WholeRows(space, formula, sizes_of(space.views["x"], last))
+
+
 def elementwise(operands: Mapping[str, View | None], formula: Formula, fixed: Collection[int]) -> Elementwise:
     space = Space.of(operands, fixed)
     return Elementwise(space, formula, sizes_of(space.views["x"], fixed))
@@ -47,6 +56,16 @@ def along(views: Views, dims: Collection[int], **roles: str) -> dict[str, View]:
     """The named arguments that were given, by role, with their dims lying along `dims` of the input."""
     shape = views["input"].shape
     return {role: views[name].spread(list(dims), shape) for role, name in roles.items() if name in views}
+
+
+def rms_eps(eps: float | None, dtype: torch.dtype) -> float:
+    """torch's default is that of the dtype in which it accumulates."""
+    return torch.finfo(accumulator(dtype)).eps if eps is None else eps
+
+
+def require_weight(weight: Tensor | None, weight_offset: float) -> None:
+    if weight_offset and weight is None:
+        raise ValueError(f"weight_offset={weight_offset} needs a weight, got None")
 
 
 class Fusions:
@@ -72,9 +91,9 @@ class Fusions:
         pre_add = self._tensors.get("pre_add")  # export records `result_type`, as one more reader of the input
         return self.input.dtype if pre_add is None else torch.result_type(self.input, pre_add)
 
-    def operands(self, views: Views) -> dict[str, View]:
-        """By their role in the kernels, in the input's shape."""
-        names = {"x": "input", "y": "result", "sum": "result1"} | {name: name for name in OPERANDS}
+    def operands(self, views: Views, before_sum: int = 1) -> dict[str, View]:
+        """By their role in the kernels, in the input's shape. `before_sum` results come before the sum."""
+        names = {"x": "input", "y": "result", "sum": result_slot(before_sum)} | {name: name for name in OPERANDS}
         return {role: views[name].expand(views["input"].shape) for role, name in names.items() if name in views}
 
     def formula(self, formula: Formula) -> Formula:

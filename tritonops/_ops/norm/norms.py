@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor, nn
 
 from ..._compat import autocast_covers
@@ -30,7 +29,7 @@ from ..checks import (
     require_shape,
 )
 from ..shards import ANYWHERE, BY_SAMPLES, over
-from .fusions import Fusions, along, elementwise, reduction
+from .fusions import Fusions, along, elementwise, reduction, require_weight, rms_eps
 
 _BY_ROWS = Sharding(lambda arguments, rank: range(rank - len(arguments["normalized_shape"]), rank))
 
@@ -85,9 +84,8 @@ def rms_norm(
     fused = Fusions(input, keywords)
     dims = _trailing_dims(input, normalized_shape, ValueError)
     require_shape(normalized_shape, weight=weight)
-    if weight_offset and weight is None:
-        raise ValueError(f"weight_offset={weight_offset} needs a weight, got None")
-    epsilon = torch.finfo(accumulator(fused.dtype)).eps if eps is None else eps
+    require_weight(weight, weight_offset)
+    epsilon = rms_eps(eps, fused.dtype)
 
     def lower(views: Views) -> Problem:
         formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None)

@@ -1,0 +1,119 @@
+"""RMS norm with the step that follows it in a language model: a gate, or a rotary embedding."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._core.activation import Activation, parse_activation
+from ..._core.schedule import Problem
+from ..._integration.definition import Facts
+from ..._integration.operator import operator
+from ..._kernels.norm.formula import Formula
+from ..._kernels.norm.rotation import Rotation
+from ..._reference import norms as reference
+from ..._runtime.planning import Call, Views
+from ..checks import contiguous, require_broadcast, require_floats, require_rank, require_shape
+from ..shards import BY_ROWS
+from .fusions import along, reduction, require_weight, rms_eps, whole_rows
+
+
+@operator(Facts("row norms", BY_ROWS))
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    gate_activation: Activation = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Call:
+    """`rms(input) * weight * act(gate)` over the last dim, or with `gate_first` `rms(input * act(gate)) * weight`.
+
+    With `group_size`, each run of that many elements has statistics of its own. The result is contiguous.
+    """
+    require_floats(input=input)
+    require_rank(input, 1)
+    require_shape(input.shape, gate=gate)
+    require_shape(input.shape[-1:], weight=weight)
+    parse_activation(gate_activation, "gate_activation")
+    width, last, epsilon = input.shape[-1], input.dim() - 1, rms_eps(eps, input.dtype)
+    if group_size is not None and (group_size <= 0 or width % group_size != 0):
+        raise ValueError(f"group_size must be a positive divisor of input's last size, {width}, got {group_size}")
+    groups = 1 if group_size is None or width == 0 else width // group_size
+
+    def lower(views: Views) -> Problem:
+        operands = {"x": views["input"], "y": views["result"], "pre_mul" if gate_first else "post_mul": views["gate"]}
+        operands |= along(views, [last], weight="weight")
+        grouped = {role: view.unflatten(last, int(groups)) for role, view in operands.items()}
+        formula = Formula("square", eps=epsilon, gate_activation=gate_activation)
+        return reduction(grouped, formula, [last + 1], fixed=[last, last + 1])
+
+    def compute(dtype: torch.dtype) -> list[Tensor]:
+        return [reference.gated_rms_norm(input.to(dtype), gate, weight, epsilon, gate_activation, gate_first, groups)]
+
+    return Call([contiguous(input.shape, input.dtype)], lower, compute, in_place=("input", "gate"))
+
+
+@operator(Facts("row norms", BY_ROWS))
+def rotary_rms_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Call:
+    """`y = rms(input) * (weight + weight_offset)` over the last dim, then `y * cos + turn(y) * sin`.
+
+    The first `rotary_dim` elements are rotated. `turn` takes a pair `(a, b)` to `(-b, a)`, and pairs are
+    `(i, i + rotary_dim / 2)`, or `(2i, 2i + 1)` if `interleaved`. `cos` and `sin` have a value for each element or for
+    each pair. They and `weight` broadcast over the other dims. The result is contiguous.
+    """
+    require_floats(input=input)
+    require_rank(input, 1)
+    require_broadcast(input.shape, weight=weight)
+    require_weight(weight, weight_offset)
+    size, epsilon = _rotated_size(input, rotary_dim), rms_eps(eps, input.dtype)
+    _require_angles(input, cos, sin, size)
+
+    def lower(views: Views) -> Problem:
+        names = {"x": "input", "y": "result", "weight": "weight", "cos": "cos", "sin": "sin"}
+        rotation = Rotation(int(size), bool(interleaved), by_pair=cos.shape[-1] != size)
+        formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None, rotation=rotation)
+        return whole_rows({role: views[name] for role, name in names.items() if name in views}, formula)
+
+    def compute(dtype: torch.dtype) -> list[Tensor]:
+        y = reference.rms_norm(input.to(dtype), input.shape[-1:], weight, epsilon, weight_offset)
+        return [reference.rotate(y, cos, sin, size, interleaved)]
+
+    return Call([contiguous(input.shape, input.dtype)], lower, compute, in_place=("input",))
+
+
+def _rotated_size(input: Tensor, rotary_dim: int | None) -> int:
+    width = input.shape[-1]
+    if rotary_dim is None and width % 2 != 0:
+        raise ValueError(f"input's last size must be even unless rotary_dim is given, got shape {tuple(input.shape)}")
+    if rotary_dim is not None and (rotary_dim % 2 != 0 or not 0 < rotary_dim <= width):
+        raise ValueError(f"rotary_dim must be even, positive and at most input's last size, {width}, got {rotary_dim}")
+    return width if rotary_dim is None else rotary_dim
+
+
+def _require_angles(input: Tensor, cos: Tensor, sin: Tensor, size: int) -> None:
+    for name, table in (("cos", cos), ("sin", sin)):
+        if table.dim() == 0 or not (table.shape[-1] == size or 2 * table.shape[-1] == size):
+            raise RuntimeError(
+                f"{name} must have a last size of {size}, for each rotated element, or {size // 2}, for each pair, "
+                f"got shape {tuple(table.shape)}"
+            )
+    if cos.shape[-1] != sin.shape[-1]:
+        raise RuntimeError(f"cos and sin must have one last size, got shapes {tuple(cos.shape)} and {tuple(sin.shape)}")
+    require_broadcast((*input.shape[:-1], cos.shape[-1]), cos=cos, sin=sin)
