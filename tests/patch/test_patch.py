@@ -186,7 +186,8 @@ IMPOSTORS = {
     "keeps state": (remembering, "its own state"),
     "guesses the layout": (guessing, "guesses the channel dim"),
     "widens": (lambda m, x: Llama.forward(m, x).float(), "dtype"),
-    "gated": (lambda m, x, gate: Llama.forward(m, x) * gate, "more than one input"),
+    "gated with no activation": (lambda m, x, gate: Llama.forward(m, x) * gate, "no known formula"),
+    "takes three inputs": (lambda m, x, gate, shift: Llama.forward(m, x), "more than an input and a gate"),
 }
 
 

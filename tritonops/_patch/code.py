@@ -8,7 +8,7 @@ from __future__ import annotations
 import dis
 import enum
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,14 +20,19 @@ from .premises import PLAIN, Premises, Unverified
 
 _TAKEN_AS_GIVEN = ("torch", "math", "typing", "warnings")  # but for torch.nn's classes and functions
 _IMMUTABLE = (*PLAIN, torch.dtype, enum.Enum, frozenset, tuple, BuiltinFunctionType)
+_CODE = (type, FunctionType, BuiltinFunctionType)
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
 
 
-def premises_of(cls: type[nn.Module]) -> Premises:
-    """Raises `Unverified` if the code has been tampered with, or has state that no premise could follow."""
-    reader = _Reader(cls)
+def premises_of(cls: type[nn.Module], settings: Mapping[str, Any] | None = None) -> Premises:
+    """Raises `Unverified` if the code has been tampered with, or has state that no premise could follow.
+
+    `settings` are a module's attributes, by which its code may pick a function from a table.
+    """
+    reader = _Reader(cls, settings or {})
     reader.method(cls, "forward")
-    return Premises(tuple(reader.bindings.values()), tuple(reader.cells), tuple(reader.methods.items()))
+    found = tuple(reader.bindings.values()), tuple(reader.cells), tuple(reader.methods.items())
+    return Premises(*found, entries=tuple(reader.entries))
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -58,6 +63,19 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def _key_attributes(instructions: Sequence[dis.Instruction], table: str) -> list[str] | None:
+    """Each `name` in `table[self.name]`. None if the code does anything else with that global."""
+    names = []
+    for i, each in enumerate(instructions):
+        if (each.opname, each.argval) == ("LOAD_GLOBAL", table):
+            owner, name, use = [*instructions[i + 1 : i + 4], each, each][:3]
+            is_subscript = use.opname == "BINARY_SUBSCR" or (use.opname, use.argrepr) == ("BINARY_OP", "[]")
+            if not (owner.opname.startswith("LOAD_FAST") and owner.argval == "self" and is_subscript):
+                return None
+            names.append(name.argval if name.opname == "LOAD_ATTR" else "")
+    return names
+
+
 def _is_method(cls: type, name: str) -> bool:
     found = inspect.getattr_static(cls, name, None)
     return callable(found) and not isinstance(found, type)
@@ -66,8 +84,9 @@ def _is_method(cls: type, name: str) -> bool:
 class _Reader:
     """Follows every name that a function mentions, on all branches. It may follow too many, and never too few."""
 
-    def __init__(self, cls: type[nn.Module]) -> None:
-        self.cls = cls
+    def __init__(self, cls: type[nn.Module], settings: Mapping[str, Any]) -> None:
+        self.cls, self.settings = cls, settings
+        self.entries: list[tuple[dict[Any, Any], Any, Any]] = []
         self.bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.cells: list[tuple[Any, int, Any]] = []
         self.methods: dict[str, Any] = {}
@@ -105,7 +124,9 @@ class _Reader:
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._follow(default, "a default argument", names)
         for name in sorted({each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}):
-            if name in function.__globals__:
+            if self._table(function, name, instructions):
+                self.bindings[id(function.__globals__), name] = (_Globals(function), name, function.__globals__[name])
+            elif name in function.__globals__:
                 self._value(_Globals(function), name, names)
         for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             if cell == CellType():
@@ -115,6 +136,25 @@ class _Reader:
         if "super" in names:
             for base in self.cls.__mro__[1:]:
                 self._members(base, [name for name in names if _is_method(base, name)])
+
+    def _table(self, function: FunctionType, name: str, instructions: Sequence[dis.Instruction]) -> bool:
+        """Whether a global is only a table of activations, as in transformers' `ACT2FN[self.activation](gate)`."""
+        table = function.__globals__.get(name)
+        if not isinstance(table, dict) or not self._is_own(function):
+            return False
+        keys = [self.settings.get(attribute) for attribute in _key_attributes(instructions, name) or [""]]
+        if not all(isinstance(key, str) and isinstance(dict.get(table, key), _CODE) for key in keys):
+            return False
+        if type(type(table).__getitem__) is FunctionType:
+            self.method(type(table), "__getitem__")
+        for key in keys:
+            self._follow(entry := dict.__getitem__(table, key), f"{name}[{key!r}]", ["forward"])
+            self.entries.append((table, key, entry))
+        return True
+
+    def _is_own(self, function: FunctionType) -> bool:
+        """Whether its `self` is the module."""
+        return any(member is function for base in self.cls.__mro__ for member in vars(base).values())
 
     def _value(self, owner: Any, name: str, names: list[str]) -> None:
         if self._follow(value := getattr(owner, name), name, names):

@@ -38,6 +38,11 @@ def is_unforeseeable(x: Tensor, batch_dims: int) -> bool:
     return False
 
 
+def is_row_major(x: Tensor) -> bool:
+    """Contiguous, or a slice of such a tensor."""
+    return x.is_contiguous() or _lies_in(x, range(x.dim()))
+
+
 def is_permuted(x: Tensor) -> bool:
     """Neither of torch's two memory formats, nor a slice of one."""
     if x.is_contiguous() or (x.dim() in _FORMATS and x.is_contiguous(memory_format=_FORMATS[x.dim()])):

@@ -32,12 +32,16 @@ class Premises:
     methods: tuple[tuple[str, Any], ...] = ()  # that `forward` calls on the module
     settings: tuple[tuple[str, Any], ...] = ()  # attributes and properties that are plain values, or absent
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # attributes that are tensors
+    entries: tuple[tuple[dict[Any, Any], Any, Any], ...] = ()  # a table, a key in it, and the code found there
 
     def broken(self, module: nn.Module) -> str | None:
         """The name of something that has changed."""
         for owner, name, value in self.bindings:
-            if getattr(owner, name, ABSENT) != value:
+            if (now := getattr(owner, name, ABSENT)) is not value and now != value:
                 return name
+        for table, key, value in self.entries:
+            if dict.get(table, key) is not value:  # past a subclass's own look-up, which may make a new object
+                return f"the entry {key!r} of a table"
         for function, place, value in self.cells:
             if not _encloses(function, place, value):
                 return "a variable of its closure"

@@ -1,7 +1,7 @@
 """Finds out which norm an unknown `forward` computes. Neither its class's name nor its base class can be trusted.
 
 The forward runs on a stand-in for the module, with random parameters. It may call only arithmetic that has no
-threshold, branch or side effect. Such a function is one algebraic expression, so agreeing with a formula on random
+threshold, branch or side effect. Such a function is one smooth expression, so agreeing with a formula on random
 input means being that formula. The stand-in notes each attribute that the forward reads: those are the premises.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -25,7 +26,7 @@ from .._integration.operator import OPERATORS
 from .._ops.forwards import ABSENT, attribute
 from . import code, layouts, tails
 from .premises import PLAIN, Premises, Unverified
-from .recipes import LAYOUTS, STATISTICS, Formula, Variant
+from .recipes import LAYOUTS, STATISTICS, Formula, Gating, Variant
 
 _ARITHMETIC = frozenset({
     "add", "addcmul", "div", "mul", "pow", "reciprocal", "rsqrt", "sqrt", "square", "sub", "rsub", "truediv", "rdiv",
@@ -34,6 +35,7 @@ _ARITHMETIC = frozenset({
     "contiguous", "expand", "expand_as", "flatten", "getitem", "movedim", "permute", "reshape", "squeeze", "transpose",
     "unsqueeze", "view", "float", "to", "type", "type_as", "get", "dim", "size", "is_contiguous", "assert",
 })  # fmt: skip
+_GATES = ("silu", "sigmoid")  # the activations that a forward with a gate may call too
 _WEIGHTS, _BIASES = ("weight", "gamma", "scale"), ("bias", "beta")
 _EPSILONS = ("eps", "variance_epsilon", "epsilon")
 _USUAL_EPSILONS = (1e-5, 1e-6)
@@ -51,18 +53,22 @@ def fingerprint(module: nn.Module) -> str:
 
 
 def identify(module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) -> Variant:
-    premises = code.premises_of(cls)
+    premises = code.premises_of(cls, _settings(module))
     _, *rest = inspect.signature(cls.forward).parameters.values()
-    if not rest or any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in rest[1:]):
-        raise Unverified("its forward takes more than one input")
+    needed = [p for p in rest[1:] if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    second = [p for p in rest[1:2] if p.kind == p.POSITIONAL_OR_KEYWORD and not module._modules]  # may be a gate
+    if not rest or any(p not in second for p in needed):
+        raise Unverified("its forward takes more than an input and a gate")
     if module._modules and set(module._modules) != {"drop", "act"}:
         raise Unverified("it has submodules")
     if getattr(module, "_fast_norm", False):
         raise Unverified("timm's fast norm gives it other dtypes under autocast")
     with _isolated():
-        probe = _Probe(module, cls, dict(premises.methods))
-        found = probe.matches()
-        if not found:
+        for gate in [p.name for p in second] + [None] * (not needed):
+            probe = _Probe(module, cls, dict(premises.methods), gate)
+            if found := probe.matches():
+                break
+        else:
             raise Unverified(probe.refusal or "its forward matches no known formula")
         formula = max(found, key=lambda formula: len(found[formula]))
         # Such a forward tells the two apart by size, and which it picks when both fit is anyone's guess.
@@ -126,10 +132,14 @@ def _smooth_normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 
 
 
 class _OnlyArithmetic(TorchFunctionMode):
+    def __init__(self, gated: bool) -> None:
+        super().__init__()
+        self._allowed = _ARITHMETIC.union(_GATES * gated)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.normalize:
             return _smooth_normalize(*args, **(kwargs or {}))
-        if func.__name__.strip("_") not in _ARITHMETIC:
+        if func.__name__.strip("_") not in self._allowed:
             raise Unverified(f"its forward calls {func.__name__}")
         return func(*args, **(kwargs or {}))
 
@@ -147,7 +157,9 @@ class _Act(nn.Module):
 
 
 class _Probe:
-    def __init__(self, module: nn.Module, cls: type[nn.Module], methods: Collection[str]) -> None:
+    def __init__(self, module: nn.Module, cls: type[nn.Module], methods: Collection[str], gate: str | None) -> None:
+        """With a `gate`, the forward is called with a second input, which it takes under that name."""
+        self.gate = gate
         self.module, self.cls, self.settings, self.tensors = module, cls, _settings(module), _tensors(module)
         self.read: set[str] = set()
         look_up = self._looking_up(methods)
@@ -177,6 +189,10 @@ class _Probe:
         return {}
 
     def _formulas(self, eps: str | float) -> list[Formula]:
+        if self.gate is not None:
+            return [
+                Formula("gated_rms_norm", -1, self.weight, None, eps, gating=each) for each in self._gatings(self.gate)
+            ]
         kinds = [("layer_norm", 0.0), ("rms_norm", 0.0), ("global_response_norm", 0.0)]
         kinds += [("rms_norm", 1.0)] * (self.weight is not None)
         choices = [(op, axis, offset) for op, offset in kinds for axis in (-1, 1)]
@@ -185,6 +201,13 @@ class _Probe:
         if any(name in self.tensors for name in STATISTICS):
             choices = [("batch_norm", 1, 0.0)]
         return [Formula(op, axis, self.weight, self.bias, eps, offset) for op, axis, offset in choices]
+
+    def _gatings(self, gate: str) -> list[Gating]:
+        """Any setting may be the size of a group, or the number of groups."""
+        divisors = [n for n in self.settings.values() if type(n) is int and n > 0 and self.channels % n == 0]
+        sizes = sorted({size for n in divisors for size in (n, self.channels // n)} - {self.channels})
+        forms = itertools.product(_GATES, (False, True), (None, *sizes))
+        return [Gating(gate, *form) for form in forms if self.is_sized]
 
     def _ranks(self, formula: Formula) -> tuple[int, ...]:
         return tuple(rank for rank in _RANKS if self.agrees(formula, rank))
@@ -198,11 +221,12 @@ class _Probe:
             state, x = self._state(scale, training=training), self._input(formula, rank, scale)
             if isinstance(formula.eps, str):
                 state[formula.eps] = eps
-            theirs = self._run(state, x)
+            gates = [] if self.gate is None else [2 * self._randn(x.shape)]
+            theirs = self._run(state, x, *gates)
             if theirs is None or theirs.shape != x.shape or theirs.dtype != x.dtype:
                 return False
             try:
-                ours = formula.run(SimpleNamespace(**state, _parameters={}, _buffers={}), x, _reference)
+                ours = formula.run(SimpleNamespace(**state, _parameters={}, _buffers={}), _reference, x, *gates)
             except (RuntimeError, ValueError, TypeError, AttributeError):
                 return False
             ours = state["act"](state["drop"](ours)) if self.module._modules else ours
@@ -212,6 +236,8 @@ class _Probe:
 
     def layout(self, formula: Formula, ranks: tuple[int, ...]) -> str:
         """The rule by which the forward lays out its result. That must also be right for every layout of the input."""
+        if formula.gating:
+            return self._gated_layout(formula, ranks)
         rules = dict(LAYOUTS)
         if formula.op == "group_norm":
             rules = {"memory_format": layouts.memory_format}
@@ -227,10 +253,22 @@ class _Probe:
             raise Unverified("the strides of its result follow no known rule")
         return next(iter(rules))
 
+    def _gated_layout(self, formula: Formula, ranks: tuple[int, ...]) -> str:
+        """Two inputs have too many layouts to try, so the recipe takes only slices of contiguous ones."""
+        for rank in ranks:
+            state, x, gate = self._state(), self._input(formula, rank), self._input(formula, rank)
+            dense, sliced = self._run(state, x, gate), self._run(state, *torch.cat([x, gate], -1).chunk(2, -1))
+            if dense is None or sliced is None or not torch.allclose(sliced, dense, rtol=1e-3, atol=1e-3):
+                raise Unverified(self.refusal or "its result depends on the input's strides")
+            if not dense.is_contiguous() or not sliced.is_contiguous():
+                raise Unverified("the strides of its result follow no known rule")
+        return "contiguous"
+
     def keeps_dtypes(self, formula: Formula, rank: int) -> bool:
         """On empty batches, by which a patched module later asks for the dtype of a mixed-precision call."""
         for dtype in (torch.float16, torch.bfloat16):
-            y = self._run(self._state(dtype=dtype), self._input(formula, rank)[:0].to(dtype))
+            x = self._input(formula, rank)[:0].to(dtype)
+            y = self._run(self._state(dtype=dtype), *[x] * (1 if self.gate is None else 2))
             if y is None or y.dtype != dtype:
                 return False
         return True
@@ -273,16 +311,16 @@ class _Probe:
 
         return look_up
 
-    def _run(self, state: dict[str, Any], x: Tensor) -> Tensor | None:
+    def _run(self, state: dict[str, Any], *inputs: Tensor) -> Tensor | None:
         """None if the forward refuses this input, or does more than return a tensor."""
         stand_in = object.__new__(self.stand_in)
         now = object.__getattribute__(stand_in, "__dict__")
         now.update(state)
         settings = {name: copy.copy(value) for name, value in state.items() if _is_plain(value)}
-        tensors = [(tensor, tensor.clone()) for tensor in (x, *state.values()) if isinstance(tensor, Tensor)]
+        tensors = [(tensor, tensor.clone()) for tensor in (*inputs, *state.values()) if isinstance(tensor, Tensor)]
         try:
-            with _OnlyArithmetic():
-                y = self.cls.forward(stand_in, x)
+            with _OnlyArithmetic(gated=self.gate is not None):
+                y = self.cls.forward(stand_in, *inputs)
             same = now.keys() == state.keys() and all(now[name] == value for name, value in settings.items())
             if not same or not all(torch.equal(*pair) for pair in tensors):
                 raise Unverified("its forward changes its input or its own state")

@@ -6,7 +6,7 @@ A recipe is plain data. It names the module's parameters and reads them at call 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,16 @@ class Stock:
 
 
 @dataclass(frozen=True)
+class Gating:
+    """How the second input of a `forward` gates its norm."""
+
+    argument: str  # its name there
+    activation: str
+    first: bool
+    group_size: int | None
+
+
+@dataclass(frozen=True)
 class Formula:
     """A norm in terms of a module's attributes."""
 
@@ -77,11 +87,15 @@ class Formula:
     bias: str | None
     eps: str | float  # an attribute's name, or a number written into `forward`
     weight_offset: float = 0.0
+    gating: Gating | None = None
 
-    def run(self, m: Any, x: Tensor, find: Callable[[str], Any], **fused: Any) -> Tensor:
+    def run(self, m: Any, find: Callable[[str], Any], x: Tensor, gate: Tensor | None = None, **fused: Any) -> Tensor:
         """`find` gives an op by its name."""
         weight, bias = _vector(m, self.weight), _vector(m, self.bias)
         eps = getattr(m, self.eps) if isinstance(self.eps, str) else self.eps
+        if (gating := self.gating) is not None:
+            fused |= {"gate_activation": gating.activation, "gate_first": gating.first, "group_size": gating.group_size}
+            return find(self.op)(x, gate, weight, eps, **fused)
         axis = -1 if self.op in ("layer_norm", "rms_norm") else 1
         x = x if axis == self.axis else x.movedim(self.axis, axis)
         if self.op == "layer_norm":
@@ -127,9 +141,17 @@ class Variant:
             words.append("over dim 1")
         if formula.weight_offset:
             words.append("with 1 + weight")
+        if gating := formula.gating:
+            words.append(f"{'after' if gating.first else 'before'} its {gating.activation} gate")
+            words += [f"in groups of {gating.group_size}"] * bool(gating.group_size)
         if self.tail and (activation := tails.fusable(module)):
             words.append(f"+ {activation if isinstance(activation, str) else activation[0]}")
         return " ".join(words)
+
+    def gates(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """What a call has for the gate, if the formula has one."""
+        gating = self.formula.gating
+        return [] if gating is None else [args[1] if len(args) > 1 else kwargs.get(gating.argument)]
 
     def obstacle(self, module: Any, x: Tensor, more_arguments: bool, traced: bool) -> str | None:
         formula = self.formula
@@ -148,14 +170,15 @@ class Variant:
             return "its activation or dropout has hooks"
         return _PERMUTED if formula.op == "batch_norm" and layouts.is_permuted(x) else None
 
-    def run(self, module: Any, x: Tensor, out_dtype: torch.dtype) -> Tensor:
+    def run(self, module: Any, inputs: Sequence[Tensor], out_dtype: torch.dtype) -> Tensor:
+        x = inputs[0]
         activation: Activation = tails.fusable(module) if self.tail else None
         fused: dict[str, Any] = {} if activation is None else {"activation": activation}
         # A row norm over dim 1 gives channels-last, which would then be copied. In a graph that is for the compiler.
         if (self.op, self.formula.axis) == ("rms_norm", 1) and self.layout != "channels_last":
             if not is_compiling() and x.is_contiguous():
                 fused["out"] = torch.empty_like(x, dtype=out_dtype).movedim(1, -1)
-        y = self.formula.run(module, x, kernel, out_dtype=out_dtype, **fused)
+        y = self.formula.run(module, kernel, *inputs, out_dtype=out_dtype, **fused)
         if self.formula.op != "group_norm":
             y = LAYOUTS[self.layout](y, x)
         elif not self.keep_channels_last:

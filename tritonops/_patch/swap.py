@@ -20,6 +20,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .._compat import in_functorch_transform, is_jit_tracing
 from .._ops.checks import FLOATS, surely
 from .._ops.forwards import attribute, own_copy
+from . import layouts
 from .choice import Chooser
 from .code import has_own_forward
 from .fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
@@ -71,17 +72,20 @@ def _make_subclass(original: Any) -> type[nn.Module]:
             reason: str | None = "it is parametrized"
         else:
             operands = [tensor for name in recipe.tensors if (tensor := attribute(self, name)) is not None]
+            gates = [] if isinstance(recipe, Stock) else recipe.gates(args, kwargs)
             reason = (
                 _obstacle(self, x, operands, traced)
                 or _changed(self, recipe.premises)
                 or _unfit(operands, traced)
-                or recipe.obstacle(self, x, len(args) + len(kwargs) > 1, traced)
+                or recipe.obstacle(self, x, len(args) + len(kwargs) > 1 + len(gates), traced)
+                or (_gate_obstacle(self, args[0], gates[0], traced) if gates else None)
             )
         if reason is None:
             try:
                 if isinstance(recipe, Stock):
                     return recipe.run(self, *args, **kwargs)
-                return recipe.run(self, x, _result_dtype(self, args[0], operands, original, patch))
+                inputs = [args[0], *gates]
+                return recipe.run(self, inputs, _result_dtype(self, inputs, operands, original, patch))
             except _REFUSALS as error:
                 # An op's checks name the op, and come before it writes anything. A kernel's failure is not hidden.
                 if not str(error).startswith(f"{recipe.op}: "):
@@ -146,6 +150,18 @@ def _obstacle(module: nn.Module, x: Any, operands: list[Any], traced: bool) -> s
     return "it runs inside a torch.func transform" if in_functorch_transform() else None
 
 
+def _gate_obstacle(module: nn.Module, x: Tensor, gate: Any, traced: bool) -> str | None:
+    if not isinstance(gate, Tensor):
+        return "it was given no gate"
+    if reason := _obstacle(module, gate, [], traced):
+        return reason
+    if gate.dim() != x.dim() or not all(surely(gate.shape[d] == x.shape[d]) for d in range(x.dim())):
+        return "its gate has another shape than its input"
+    if not layouts.is_row_major(x) or not layouts.is_row_major(gate):
+        return "the strides of its own result cannot be foreseen for a permuted input or gate"
+    return None
+
+
 def _changed(module: nn.Module, premises: Premises | None) -> str | None:
     if premises is None:
         return "it could not be verified again when it was loaded"
@@ -164,16 +180,17 @@ def _unfit(operands: list[Any], traced: bool) -> str | None:
 
 
 def _result_dtype(
-    module: nn.Module, x: Tensor, operands: list[Tensor], original: type[nn.Module], patch: Patch
+    module: nn.Module, inputs: list[Tensor], operands: list[Tensor], original: type[nn.Module], patch: Patch
 ) -> torch.dtype:
     """Variants disagree on how mixed dtypes promote, so the original forward is asked, with an empty batch."""
-    dtypes = [tensor.dtype for tensor in operands]
+    x, dtypes = inputs[0], [tensor.dtype for tensor in (*inputs[1:], *operands)]
     autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
     if not autocast and x.dtype in _SIMPLE_DTYPES and dtypes == [x.dtype] * len(dtypes):
         return x.dtype
 
     def ask() -> torch.dtype:
-        return original.forward(module, torch.empty((0, *x.shape[1:]), dtype=x.dtype, device=x.device)).dtype
+        empty = [torch.empty((0, *x.shape[1:]), dtype=each.dtype, device=x.device) for each in inputs]
+        return original.forward(module, *empty).dtype
 
     if is_compiling():  # the empty call is dead code, which the compiler drops
         return ask()
