@@ -129,7 +129,7 @@ class TwoPasses:
         """With slabs of which the second pass moves about `nbytes`."""
         if self._passing_bytes <= max(nbytes, _REUSED * target.l2_bytes):
             return None
-        knobs = dict(self._usual(target).knobs) | {"kilobytes": nbytes >> 10, "tickets": int(tickets)}
+        knobs = dict(self._usual(target).knobs) | {"kilobytes": max(1, nbytes >> 10), "tickets": int(tickets)}
         return self._merging(Config.of("slabs", **knobs), target)
 
     def _can_slab(self, config: Config, passes: _Passes) -> bool:
