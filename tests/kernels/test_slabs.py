@@ -91,3 +91,15 @@ def test_tickets_across_streams_and_replays():
             results.append(run([x], [x.data_ptr()]))
     torch.cuda.synchronize()
     assert all(torch.equal(result, wanted) for result in (captured, *results))
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        call("group_norm", meta(100_000, 32, 2, 2, last=True), 8),
+        call("group_norm", meta(1000, 256, 7, 7, last=True), 32),
+        call("instance_norm", meta(50_000, 3, 8, 8, last=True)),
+    ],
+)
+def test_many_tiny_samples_are_not_split(subject):
+    assert subject.request(TARGETS["h100"]).choice().config.algorithm == "resident"

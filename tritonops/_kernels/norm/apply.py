@@ -109,7 +109,8 @@ def layout(space: Space, cut: Cut) -> Layout:
     # A sheet is stacked from tiles of one vector a thread, all of which use the parameters loaded for the first.
     block_rows = clamp(32 * cut.warps * space.views["x"].vector // cut.cols, 1, height) if cut.sheet else height
     span = number(cut.cols, fixed=True)
-    return Layout(space.views, batch, rows, cols, block_rows, cut.cols, span=span, stack=height // block_rows)
+    stack = height // block_rows
+    return Layout(space.views, batch, rows, cols, block_rows, cut.cols, 1, span, stack, may_shift=not cut.sheet)
 
 
 def launch(

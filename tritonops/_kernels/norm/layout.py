@@ -17,6 +17,7 @@ from ..common.space import Dim, collapse, extent
 from .tiles import PARTIALS, RESULTS, SCALES, Operands, Strides, Term, Tiling
 
 _SHORT = 256  # elements: of longer runs, only whether whole vectors divide them is worth a kernel of its own
+_SHIFTED = 128  # vectors in a tile, from which aligning them gains more than a row's two ends cost
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,11 @@ class Layout:
     chunks: int = 1
     span: Number | None = None
     stack: int = 1
+    may_shift: bool = False  # whether the kernel can take tiles that start before their row
 
     @property
     def programs(self) -> int:
-        col_blocks = 1 if self.span is None else max(1, cdiv(extent(self.cols), self.span.value))
+        col_blocks = 1 if self.span is None else max(1, cdiv(extent(self.cols) + self._lead, self.span.value))
         return extent(self.batch) * cdiv(extent(self.rows), self.block_rows * self.stack) * col_blocks
 
     @property
@@ -64,7 +66,8 @@ class Layout:
                 COLS=self.block_cols,
                 CHUNKS=self.chunks,
                 STACK=self.stack,
-                RAGGED=not is_even,
+                RAGGED=not is_even or self._lead > 0,
+                LEAD=self._lead,
                 BATCHED=bool(self.batch),
                 ROWS_FIRST=across and not self._is_contiguous(self.cols),
                 DEPENDENT=schedule.target.dependent_launch,
@@ -75,6 +78,32 @@ class Layout:
     def _addressing(self) -> tuple[Any, tuple[Number, ...]]:
         sizes = {(0, 1): number(1, fixed=True)}  # by axis and value
         return Operands(**{role: self._strides(role, sizes) for role in self.views}), tuple(sizes.values())
+
+    @functools.cached_property
+    def _lead(self) -> int:
+        """Rows of odd length start anywhere in a vector. Where all operands agree on that, tiles start as far back."""
+        if not self.may_shift or self.block_rows * self.stack > 1 or not self._is_shiftable("x"):
+            return 0
+        vector, length = self.views["x"].vector, extent(self.cols)
+        fits = self.span is not None or length + vector - 1 <= self.chunks * self.block_cols
+        is_odd = 4 * self._unit([length, *(dim.strides["x"] for dim in (*self.batch, *self.rows))]) <= vector
+        # A channel's parameter may change anywhere in a vector, as it may for such planes unshifted.
+        planes = (collapse(self.cols, [role]) for role in self.views if not self._is_shiftable(role))
+        are_planes = all(
+            not any(inner.strides.values()) and (not outer or (inner.size % vector and inner.size > vector))
+            for inner, *outer in planes
+        )
+        return vector - 1 if fits and is_odd and are_planes and self.block_cols >= _SHIFTED * vector else 0
+
+    def _is_shiftable(self, role: str) -> bool:
+        """Whether its rows lie in vectors as those of x do, and no such vector reaches out of it."""
+        view, vector = self.views[role], self.views["x"].vector
+        return (
+            [dim.strides[role] for dim in collapse(self.cols, [role])] == [1]
+            and all((dim.strides[role] - dim.strides["x"]) % vector == 0 for dim in (*self.batch, *self.rows))
+            and not view.misalignment
+            and view.span % vector == 0
+        )
 
     def _is_contiguous(self, dims: Sequence[Dim]) -> bool:
         return bool(dims) and any(dims[0].strides.get(role) == 1 for role in ("x", "y"))
@@ -123,5 +152,5 @@ class Layout:
                 Term(number(stride, stride == 1, unit), *map(tl.constexpr, places))
                 for *places, stride in terms or [(0, 0, 0, 0)]
             ),
-            *map(tl.constexpr, (has_rows, has_cols, tall, repeat, run)),
+            *map(tl.constexpr, (has_rows, has_cols, tall, repeat, run, self._lead > 0 and self._is_shiftable(role))),
         )

@@ -14,6 +14,7 @@ from .formula import Formula
 from .split import TwoPasses
 
 _ALWAYS_RESIDENT = 16384  # contiguous elements: so short a row is done before a second launch could start
+_LEAST_SPLIT = 4096  # elements of a sample, under which most lanes of a split's step would idle
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Reduction:
         groups, length = extent(space.kept), extent(space.reduced)
         held = resident.heuristic(space, self.formula, target.multiprocessors)
         tiny = groups * length * space.views["x"].dtype.itemsize < 1 << 20
-        if held and ((tiny and length <= _ALWAYS_RESIDENT) or self._run_bytes() >= 2 * VECTOR_BYTES):
+        if held and ((tiny and length <= _ALWAYS_RESIDENT) or self._reads_well(held)):
             programs = cdiv(groups, held["rows"])
             if (
                 programs >= enough
@@ -87,6 +88,16 @@ class Reduction:
         dims = self.space.only(["x"]).dims
         alone = len(dims) < 3 and not resident.is_across(self.space)  # then neighbouring rows fill the gaps
         return 2 * VECTOR_BYTES if alone else dims[0].size * self.space.views["x"].dtype.itemsize
+
+    def _reads_well(self, held: Config) -> bool:
+        """Whether a resident program's pieces of memory are wide enough to beat a split, which reads whole lines."""
+        run, x = self._run_bytes(), self.space.only(["x"])
+        if run >= 2 * VECTOR_BYTES or extent(x.dims[: 2 + x.dims[0].reduced]) < _LEAST_SPLIT:
+            return True
+        if resident.is_across(x):
+            return False
+        # Neighbouring groups of channels fill each other's sectors. A load should still touch few lines.
+        return run * held["rows"] >= 2 * VECTOR_BYTES and (run >= VECTOR_BYTES or extent(x.reduced[1:]) <= 8 * run)
 
     def _is_rows(self) -> bool:
         return len(self.space.only(["x"]).reduced) == 1 and not resident.is_across(self.space)

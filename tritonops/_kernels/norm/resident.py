@@ -5,8 +5,9 @@ A row is cut into CHUNKS tiles, so that 768 is 3 x 256 and 5120 is 5 x 1024 with
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
@@ -27,6 +28,7 @@ from .tiles import ANGLES, INPUTS, PARAMETERS, Operands, Tiling, load, place, si
 _MOST_CHUNKS = 10
 _MOST_ELEMENTS = 40960  # of a program, in float32: five eighths of a multiprocessor's registers
 _DATA_REGISTERS = 88  # of a thread: with addresses and temporaries, 16 warps still fit a multiprocessor
+_ACROSS_ELEMENTS = 80  # of a thread, where reductions lie across memory
 
 
 @triton.jit
@@ -138,6 +140,9 @@ def _gathers_parameters(space: Space) -> bool:
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
     row, target = _Row.of(space, formula), schedule.target
     tiles = layout(space, config, row.chunks(config["cols"]))
+    # A shift would move pairs and blocks out of their tiles, and make the order of a sum depend on its row's place.
+    is_pinned = formula.rotation or formula.quantization or target.batch_invariant
+    tiles = replace(tiles, may_shift=tiles.chunks > 4 and not is_pinned)
     ahead = _chunks_ahead(space, formula, tiles, config["warps"]) if config["prefetch"] else 0
     turn = formula.rotation and formula.rotation.argument(row.length, config["cols"])
     steps = formula.argument(space, target), turn, formula.quantization and formula.quantization.argument(target)
@@ -189,15 +194,23 @@ def _fitted(space: Space, formula: Formula, cols: int, few: bool = False) -> Con
     if is_across(space):
         rows = min(clamp(ceil_pow2(8192 // padded), 4 * vector, 1024), ceil_pow2(extent(space.kept)))
         rows = min(rows, floor_pow2(capacity // padded))
-        return _config(rows, cols, clamp(ceil_pow2(rows * padded // 2048), 4, 16))
+        # Two programs on a multiprocessor take turns at waiting. With narrow loads, every warp holds part of every row.
+        if rows >= 4 * vector and rows * padded > _MOST_ELEMENTS // (2 if _load_width(space) == vector else 4):
+            rows //= 2
+        return _config(rows, cols, clamp(ceil_pow2(cdiv(rows * padded, 32 * _ACROSS_ELEMENTS)), 4, 16))
     warps = clamp(cols // (32 * vector), 1 if few else 4, 16)
     return _config(max(1, 32 * warps * vector // cols) * (2 if padded == cols and not few else 1), cols, warps)
+
+
+def _load_width(space: Space) -> int:
+    """The elements that one access takes of the input's contiguous runs."""
+    return math.gcd(space.views["x"].vector, *(dim.size for dim in space.only(["x"]).dims[:1]))
 
 
 def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | None:
     """None where a reduction does not fit."""
     row, groups, vector = _Row.of(space, formula), extent(space.kept), space.views["x"].vector
-    length = row.length
+    length, width = row.length, _load_width(space)
     if is_across(space):
         *narrower, widest = row.widths(8)
         config = _fitted(space, formula, next((cols for cols in narrower if row.chunks(cols) <= 5), widest))
@@ -207,11 +220,16 @@ def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | 
     if few and 1024 < length <= 16384:
         cols = ceil_pow2(length) // 2 if len(row.pieces) == 1 else row.widths(4 * vector)[-1]
     elif all(dim.fixed for dim in space.reduced):
-        cols = row.width(vector)
+        # Narrow loads spread a tile over many threads. Within one warp, a row is summed without shared memory.
+        cols = row.width(vector if few or length > 160 * width else min(vector, 2 * width))
     elif few and length <= 1024:  # a length that changes from call to call should seldom need a new kernel
         cols = next(n for n in (16, 64, 256, 1024) if length <= n)
+    elif width < vector and length > 2048 * vector:  # shifted, which masks each element of the two outer tiles
+        cols = ceil_pow2(length) // 8
+    elif length <= 8 * vector:
+        cols = min(ceil_pow2(length), 8 * vector if width == vector else 16)
     else:
-        cols = ceil_pow2(length) // (4 if length > 8 * vector else 1)
+        cols = ceil_pow2(length) // 4
     return _fitted(space, formula, cols, few)
 
 

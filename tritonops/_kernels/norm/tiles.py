@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..._core.fused import EPILOGUE, PROLOGUE
-from ..common.axes import whole
+from ..common.axes import whole, within
 
 # The roles of a kernel's tensors. `centre` and `spread` are the statistics: a mean and a variance, or their like.
 INPUTS = ("x", *PROLOGUE)
@@ -57,6 +57,7 @@ class Strides(NamedTuple):
     tall: Any  # whether it is loaded for every row, even if it is the same for all
     repeat: Any  # columns that share one load
     run: Any  # 0, or the place in `Tiling.sizes` of how many columns share a value, if `repeat` does not divide that
+    shifted: Any  # whether `Tiling.LEAD` aligns its vectors
 
 
 class Tiling(NamedTuple):
@@ -72,6 +73,7 @@ class Tiling(NamedTuple):
     CHUNKS: Any  # tiles that lie side by side in one step along the columns
     STACK: Any  # tiles that one program takes along the rows
     RAGGED: Any  # whether the last tile can reach past the columns
+    LEAD: Any  # 0, or a vector less one: a row's tiles then start up to so far before it, at an aligned address
     INDEX: Any
     BATCHED: Any
     ROWS_FIRST: Any  # which axis neighbouring programs lie along
@@ -95,7 +97,7 @@ def place(tiling: Tiling, program: tl.tensor) -> Tile:
     col_blocks, span = 1, 0
     if tiling.span is not None:
         span = whole(tiling.span, tiling.INDEX)
-        col_blocks = ((whole(tiling.cols, tiling.INDEX) - 1) // span + 1).to(tl.int32)
+        col_blocks = ((whole(tiling.cols, tiling.INDEX) + (tiling.LEAD - 1)) // span + 1).to(tl.int32)
     if tiling.ROWS_FIRST:
         row_block, rest = program % row_blocks, program // row_blocks
         col_block, batch = rest % col_blocks if tiling.BATCHED else rest, rest // col_blocks
@@ -104,13 +106,17 @@ def place(tiling: Tiling, program: tl.tensor) -> Tile:
         row_block, batch = rest % row_blocks if tiling.BATCHED else rest, rest // row_blocks
     row = row_block.to(tiling.INDEX) * (tiling.ROWS * tiling.STACK) + tl.arange(0, tiling.ROWS)[:, None]
     start, end = col_block.to(tiling.INDEX) * span, whole(tiling.cols, tiling.INDEX)
+    if tiling.LEAD > 0:  # a tile is one row
+        start -= offset_of(tiling.strides.x, tiling, (batch, row_block, 0)) & tiling.LEAD
     return Tile(batch.to(tiling.INDEX), row, start, end, tl.full((), 1, tl.int1))
 
 
 @triton.jit
 def between(tiling: Tiling, tile: Tile, start: tl.tensor, end: tl.tensor, RAGGED: tl.constexpr) -> Tile:
     """The tile of the same rows that starts at column `start`. If RAGGED it can reach past `end`, and is cut there."""
-    valid = tl.arange(0, tiling.COLS)[None, :] + start < end if RAGGED else tl.full((), 1, tl.int1)
+    col, valid = tl.arange(0, tiling.COLS)[None, :] + start, tl.full((), 1, tl.int1)
+    if RAGGED:
+        valid = within(col, end) if tiling.LEAD > 0 else col < end
     return Tile(tile.batch, tile.row, start, tl.cast(end, tiling.INDEX), valid)
 
 
@@ -124,7 +130,10 @@ def moved(tiling: Tiling, tile: Tile, rows: tl.tensor, cols: tl.tensor, RAGGED: 
 @triton.jit
 def side_by_side(tiling: Tiling, tile: Tile, cols: tl.tensor, RAGGED: tl.constexpr) -> tl.tuple:
     """CHUNKS tiles, from `cols` columns further on. The last RAGGED of them can reach past the columns."""
-    return [moved(tiling, tile, 0, cols + k * tiling.COLS, k + RAGGED >= tiling.CHUNKS) for k in tiling.each_chunk]
+    return [
+        moved(tiling, tile, 0, cols + k * tiling.COLS, (k + RAGGED >= tiling.CHUNKS) | (k * tiling.COLS < tiling.LEAD))
+        for k in tiling.each_chunk
+    ]
 
 
 @triton.jit
@@ -171,12 +180,24 @@ def locate_coarse(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Ti
 
 
 @triton.jit
+def _locate_shifted(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile) -> tl.tuple:
+    """Pointers, and the column at which each one's vector starts. The rounding only tells the compiler what holds."""
+    lane, offset = tl.arange(0, tiling.COLS)[None, :], offset_of(strides, tiling, (tile.batch, tile.row, tile.start))
+    VECTOR: tl.constexpr = tiling.LEAD + 1
+    return pointer + (offset // VECTOR * VECTOR + lane), lane // VECTOR * VECTOR + tile.start
+
+
+@triton.jit
 def load(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, LAST_USE: tl.constexpr = False) -> tl.tensor:
     """A tile, or what broadcasts to one, in the operand's dtype. Lanes out of bounds hold anything."""
     value = 0.0  # for an operand that is missing: Triton 3.6 cannot return None
     if pointer is not None:
         col = columns(tiling, tile, strides.repeat)
-        pointers, mask = locate(pointer, strides, tiling, tile, col)
+        if strides.shifted:  # the vectors at a row's ends take in some of its neighbours
+            pointers, col = _locate_shifted(pointer, strides, tiling, tile)
+            mask = col < tile.end if len(tile.valid.shape) > 0 else tile.valid
+        else:
+            pointers, mask = locate(pointer, strides, tiling, tile, col)
         value = tl.load(pointers, mask, eviction_policy="evict_first" if LAST_USE else "")
         if strides.run != 0:
             # A vector can straddle two values, as it does two planes of 7 x 7: load its first and last, and choose.
@@ -193,5 +214,13 @@ def load(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, LAST_
 @triton.jit
 def store(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, value: tl.tensor) -> None:
     if pointer is not None:
-        pointers, mask = locate(pointer, strides, tiling, tile, columns(tiling, tile))
+        if strides.shifted:
+            pointers, col = _locate_shifted(pointer, strides, tiling, tile)
+            mask = tile.valid
+            if len(tile.valid.shape) > 0:
+                mask = (col >= 0) & (col + tiling.LEAD < tile.end)
+                if (tile.start < 0) | (tile.start + tiling.COLS > tile.end):  # a row's ends go element by element
+                    tl.store(pointers, value, tile.valid & ~mask)
+        else:
+            pointers, mask = locate(pointer, strides, tiling, tile, columns(tiling, tile))
         tl.store(pointers, value, mask)
