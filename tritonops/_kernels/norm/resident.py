@@ -219,6 +219,7 @@ def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | 
     few = groups < 2 * multiprocessors or groups * length <= 256 * vector * multiprocessors
     if few and 1024 < length <= 16384:
         cols = ceil_pow2(length) // 2 if len(row.pieces) == 1 else row.widths(4 * vector)[-1]
+        cols //= 2 if len(row.pieces) == 1 and row.wasted(cols) > 1 / 4 else 1
     elif all(dim.fixed for dim in space.reduced):
         # Narrow loads spread a tile over many threads. Within one warp, a row is summed without shared memory.
         cols = row.width(vector if few or length > 160 * width else min(vector, 2 * width))
