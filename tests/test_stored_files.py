@@ -21,17 +21,13 @@ def is_within(old, new):
     return len(old) == len(new) and all(map(is_within, old, new)) if isinstance(old, list) else old == new
 
 
-def names_in(config):
-    return config.algorithm, dict(config.knobs).keys()
-
-
 def test_workloads(tmp_path):
     workloads.save(tmp_path / "again", workloads.load(SAMPLES / "workloads.json"))
     assert (tmp_path / "again").read_text() == (SAMPLES / "workloads.json").read_text()
 
 
 @pytest.mark.usefixtures("cache_dir")
-def test_each_entry_of_a_tuning_table_is_still_found_and_names_an_algorithm_and_its_knobs():
+def test_each_entry_of_a_tuning_table_is_still_found_and_used():
     table = Table.read(SAMPLES / "tuning.json")
     store.add(table.device, table.entries.values())
     assert store.path_of(table.device).read_text() == (SAMPLES / "tuning.json").read_text()
@@ -39,7 +35,7 @@ def test_each_entry_of_a_tuning_table_is_still_found_and_names_an_algorithm_and_
     for entry in table.entries.values():
         request = shipped[entry.name].request(target=TARGETS["h100"])
         assert table.near(Key.of(request)) == [entry]
-        assert names_in(entry.config) in map(names_in, request.candidates()), entry.name
+        assert request.choice().config == entry.config, entry.name
 
 
 @pytest.mark.parametrize("name", ["timed-results.json", "untimed-results.json"])

@@ -65,6 +65,17 @@ def test_a_stored_winner_is_what_runs():
     check(subject)  # which compares the kernels that ran with the planned ones
 
 
+@pytest.mark.parametrize(("cols", "is_used"), [(128, True), (96, False), (-128, False)])
+def test_a_winner_that_the_search_no_longer_offers_is_used_if_it_is_sound(cols, is_used):
+    subject = call("group_norm", randn(1, 2, 4096), 1).copy()
+    request = subject.request()
+    split = next(config for config in request.candidates() if config.algorithm == "split")
+    earlier = split.but(fuse=0, apply_cols=cols, apply_rows=split["apply_rows"] * split["apply_cols"] // cols)
+    store.add(TARGET.name, [entry_for(request, earlier)])
+    assert earlier not in request.candidates() and (request.choice().config == earlier) == is_used
+    check(subject)
+
+
 @pytest.mark.parametrize(
     ("count", "source"), [(600, "1000"), (1300, "1000"), (1900, "2500"), (5000, "2500"), (400, None), (5100, None)]
 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._core.schedule import Config
 from . import store
+from .fitness import is_fit
 from .keys import Key, Request
 
 
@@ -17,18 +18,17 @@ class Choice(NamedTuple):
 def choose(request: Request) -> Choice:
     device = request.target.name
     tables = {"tuning cache": store.cached(device), "shipped table": store.shipped(device)}
-    if any(table.entries for table in tables.values()):
+    if any(table.entries for table in tables.values()) and not request.target.batch_invariant:
         key = Key.of(request)
         near = [(source, entry) for source, table in tables.items() for entry in table.near(key)]
-        # An entry may be older than the kernel, measured at other sizes, or edited by hand.
         allowed = request.candidates() if near else []
         for source, entry in near:
-            if entry.config in allowed:
-                return Choice(allowed[allowed.index(entry.config)], f"{source} (measured on {entry.name})")
+            if is_fit(entry.config, allowed):
+                return Choice(entry.config, f"{source} (measured on {entry.name})")
     return Choice(request.problem.heuristic(request.target), "heuristic")
 
 
 def is_tuned(request: Request) -> bool:
     """Whether the user's cache has a usable entry for this call's own bucket."""
     entry = store.cached(request.target.name).entries.get(Key.of(request).bucket)
-    return entry is not None and entry.config in request.candidates()
+    return entry is not None and is_fit(entry.config, request.candidates())
