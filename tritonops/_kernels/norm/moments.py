@@ -187,7 +187,7 @@ def launch_merge(partials: Partials, space: Space, schedule: Schedule) -> None:
     # Short merges come in thousands, and a program for each would take longer to start than to run.
     block_rows, warps = (512 // block, 4) if block <= 64 else (1, clamp(block // 256, 1, 16))
     rows, batch = leading(space.kept, block_rows)
-    tiles = Layout(space.views, batch, rows, [], block_rows, 1)
+    tiles = Layout(space.views, batch, rows, [], block_rows if rows else 1, 1)
     tiles.launch(schedule, tritonops_merge_moments, terms, partials.parts, warps=warps)
 
 
