@@ -17,9 +17,11 @@ from triton import knobs
 
 import tritonops
 from tritonops._integration.operator import OPERATORS
+from tritonops._runtime.planning import Arguments
 from tritonops._tuning.workloads import TensorSpec, Workload
 
 from .._results.records import COMPILE, EAGER, FLAGGEMS, LABELS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED
+from . import servers
 from .eager import Formula, NotApplicable, formula
 
 # Without Inductor's own CUDA graphs, because everything here is replayed from one.
@@ -32,7 +34,8 @@ _GEMS |= {"max_pool2d": "max_pool2d_with_indices", "channel_layer_norm": "layer_
 
 
 def installed() -> list[str]:
-    return [name for name in RIVALS if name not in PACKAGES or importlib.util.find_spec(PACKAGES[name])]
+    packages = PACKAGES | servers.PACKAGES
+    return [name for name in RIVALS if name not in packages or importlib.util.find_spec(packages[name])]
 
 
 def build(name: str, workload: Workload) -> Formula:
@@ -43,10 +46,17 @@ def build(name: str, workload: Workload) -> Formula:
         return _untuned(workload)
     if name == LIGER:
         return _liger(workload)
+    if name in servers.PACKAGES:
+        return servers.build(name, workload)
     if name == FLAGGEMS and workload.op not in _GEMS:
         raise NotApplicable(f"FlagGems has no {workload.op}")
     eager = formula(workload.op, workload.args)
     return eager if name in (EAGER, FLAGGEMS) else compiled(eager, COMPILE_MODES[name])
+
+
+def arguments_for(name: str, workload: Workload, arguments: Arguments) -> Arguments:
+    """What the function from `build` takes: `arguments` themselves, or others with at least their names."""
+    return servers.own_arguments(workload, arguments) if name in servers.PACKAGES else arguments
 
 
 @contextlib.contextmanager

@@ -20,12 +20,14 @@ from .._results.records import (
     COPY,
     EAGER,
     FLAGGEMS,
+    FLASHINFER,
     LABELS,
     LIGER,
     MAX_AUTOTUNE,
     OURS,
     RIVALS,
     UNTUNED,
+    VLLM,
     Case,
     Results,
 )
@@ -55,6 +57,8 @@ _LOOKS = {
     MAX_AUTOTUNE: ("#e69f00", "v"),
     LIGER: ("#cc79a7", "D"),
     FLAGGEMS: ("#000000", "x"),
+    VLLM: ("#f0e442", "P"),
+    FLASHINFER: ("#999999", "*"),
 }
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,g}")
 

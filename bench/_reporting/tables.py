@@ -13,7 +13,20 @@ from tritonops._integration.definition import Family
 from .._judging import targets
 from .._judging.compare import Comparison
 from .._judging.targets import Figure, over_compile, over_eager, ranked, share_of_floor, speed_up
-from .._results.records import COPY, EAGER, FLAGGEMS, LABELS, LIGER, OURS, RIVALS, UNTUNED, Case, Results
+from .._results.records import (
+    COPY,
+    EAGER,
+    FLAGGEMS,
+    FLASHINFER,
+    LABELS,
+    LIGER,
+    OURS,
+    RIVALS,
+    UNTUNED,
+    VLLM,
+    Case,
+    Results,
+)
 
 EXTREMES = 8  # rows of losses, and of wins
 
@@ -170,8 +183,7 @@ def cases(results: Results, brief: bool = False) -> Table:
     versus: list[Column] = [
         ("vs eager", lambda case: ratio(over_eager(case))),
         ("vs compile", lambda case: ratio(over_compile(case))),
-        (f"vs {LABELS[LIGER]}", lambda case: ratio(speed_up(case, LIGER))),
-        (f"vs {LABELS[FLAGGEMS]}", lambda case: ratio(speed_up(case, FLAGGEMS))),
+        *map(_versus, (LIGER, FLAGGEMS, VLLM, FLASHINFER)),
     ]
     speed = [_TIME, _BANDWIDTH, _SHARE] if brief else [_FLOOR, _TIME, _SPREAD, _BANDWIDTH, _SHARE]
     rest = [] if brief else [("vs untuned", lambda case: ratio(targets.over_untuned(case))), _ERROR, _EAGER_ERROR]
@@ -226,6 +238,10 @@ def _verdicts(title: str, verdicts: list[targets.Verdict]) -> Table:
         for verdict in verdicts
     ]
     return Table(title, ["Target", "Goal", "Result", "Verdict", "Over"], rows)
+
+
+def _versus(rival: str) -> Column:
+    return f"vs {LABELS[rival]}", lambda case: ratio(speed_up(case, rival))
 
 
 def _table(title: str, columns: Sequence[Column], members: Sequence[Case]) -> Table:

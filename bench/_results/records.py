@@ -10,7 +10,8 @@ from tritonops._integration.definition import Family
 
 # The names under which a case's measurements are stored.
 OURS, UNTUNED, COPY = "tritonops", "untuned", "copy"
-EAGER, COMPILE, MAX_AUTOTUNE, LIGER, FLAGGEMS = RIVALS = ("eager", "compile", "max-autotune", "liger", "flaggems")
+RIVALS = ("eager", "compile", "max-autotune", "liger", "flaggems", "vllm", "flashinfer")
+EAGER, COMPILE, MAX_AUTOTUNE, LIGER, FLAGGEMS, VLLM, FLASHINFER = RIVALS
 LABELS = {
     OURS: "tritonops",
     UNTUNED: "tritonops, untuned",
@@ -20,6 +21,8 @@ LABELS = {
     MAX_AUTOTUNE: "torch.compile, max-autotune",
     LIGER: "Liger",
     FLAGGEMS: "FlagGems",
+    VLLM: "vLLM",
+    FLASHINFER: "FlashInfer",
 }
 
 Moment = Annotated[str, "ISO 8601 in UTC, so that the order of texts is that of times"]

@@ -24,7 +24,7 @@ from .._results.records import Run
 LIBRARY = Path(tritonops.__file__).parent
 
 # Rivals, and the two packages with which PyTorch sends rms_norm to QuACK's kernel instead of its own.
-_OPTIONAL = ("liger-kernel", "flag-gems", "nvidia-cutlass-dsl", "apache-tvm-ffi")
+_OPTIONAL = ("liger-kernel", "flag-gems", "vllm", "flashinfer-python", "nvidia-cutlass-dsl", "apache-tvm-ffi")
 _COMMANDS = ("bench", "autotune")  # inside the library's folder once installed, and beside it in a checkout
 
 

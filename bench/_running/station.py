@@ -62,6 +62,7 @@ class Station:
     @_or_why_not
     def first_call(self, workload: Workload, name: str) -> Measurement:
         function, arguments = self._function(workload, name), self._inputs(workload)
+        arguments = implementations.arguments_for(name, workload, arguments)
         # cuDNN and FlagGems choose kernels by measuring, anywhere within a first call.
         turn = self._turns.alone() if name in (EAGER, FLAGGEMS) else contextlib.nullcontext()
         with implementations.active(name, workload), implementations.requiring_own_kernels(name), turn:
@@ -80,17 +81,17 @@ class Station:
         meter = self._meter
         if name == COPY:
             return Measurement("ok", time=meter.copy_time(nbytes))
-        function, arguments = self._function(workload, name), self._inputs(workload)
-        if self._judge is None:
-            self._judge = Judge(OPERATORS[workload.op].definition.request((), arguments))
+        function = self._function(workload, name)
+        arguments = implementations.arguments_for(name, workload, self._inputs(workload))
+        judge = self._judge_of(workload, arguments)
         with implementations.active(name, workload):
-            measured = self._judge.check(functools.partial(function, **arguments), rival=name in RIVALS)
+            measured = judge.check(functools.partial(function, **arguments), rival=name in RIVALS)
             if measured.status != "wrong":
                 measured.extra_bytes = meter.extra_memory(function, arguments)
                 measured.time = meter.device_time(function, arguments, nbytes)
                 if name != UNTUNED:  # which is not called as a user would call it
                     measured.wall_us = meter.wall_time(function, arguments, measured.time.median)
-                self._judge.expected.restore()
+                judge.expected.restore()
         return measured
 
     def release(self) -> None:
@@ -108,6 +109,14 @@ class Station:
         if self._arguments is None:
             self._arguments = workload.arguments(self._meter.device)
         return self._arguments
+
+    def _judge_of(self, workload: Workload, arguments: Arguments) -> Judge:
+        """One for all the implementations that share the case's tensors."""
+        shared, request = self._inputs(workload), OPERATORS[workload.op].definition.request
+        if arguments is not shared:
+            return Judge(request((), {name: arguments[name] for name in shared}))
+        self._judge = self._judge or Judge(request((), shared))
+        return self._judge
 
     def _function(self, workload: Workload, name: str) -> Formula:
         """A process that took over from a dead one builds these again, from the run's caches."""
