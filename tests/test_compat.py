@@ -79,6 +79,19 @@ def test_a_trace_is_seen():
     assert seen[0] is not None and _compat.current_trace() is None
 
 
+def test_fake_calls_keep_sizes_symbolic():
+    def backend(graph, _):
+        x = next(node for node in graph.graph.nodes if node.op == "call_function").meta["example_value"]
+        with x.fake_mode, _compat.as_dynamo_traces():
+            torch.ops.aten.upsample_nearest2d.vec(x, None, [2.0, 2.0])
+            states.append(torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher))
+        return graph
+
+    states = []
+    run = torch.compile(lambda x: x + 1, backend=backend, dynamic=True)
+    assert [run(torch.ones(2, 3, n, n + 1)).shape[2] for n in (4, 6)] == [4, 6] and states == [True]
+
+
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_a_hook_is_seen(kind, everywhere):

@@ -86,6 +86,13 @@ def example_of(number: Any) -> Any:
     return number if isinstance(number, (int, float)) else number.node.hint
 
 
+def as_dynamo_traces() -> AbstractContextManager[Any]:
+    """For calls on fake tensors. Without it, some of ATen's ops ask the device, or fix symbolic sizes."""
+    from torch._dispatch.python import enable_python_dispatcher  # too slow to import up front
+
+    return enable_python_dispatcher()
+
+
 def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 

@@ -194,8 +194,11 @@ def _rotary_rms_norm(
 
 
 def _channel_layer_norm(
-    input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6
+    input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6, uncentred: bool = False
 ) -> Tensor:
+    if uncentred:
+        y = F.rms_norm(input.movedim(1, -1), input.shape[1:2], weight, eps)
+        return (y if bias is None else y + bias).movedim(-1, 1)
     return F.layer_norm(input.movedim(1, -1), input.shape[1:2], weight, bias, eps).movedim(-1, 1)
 
 

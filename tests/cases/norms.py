@@ -72,6 +72,7 @@ TYPICAL = [
     Case("instance norm", lambda: call("instance_norm", randn(3, 4, 5, 6), None, None, *affine(4))),
     Case("batch norm", lambda: call("batch_norm", randn(3, 4, 5, 6), *running(4), activation=("clamp", -1, 1))),
     Case("channel layer norm", lambda: call("channel_layer_norm", randn(3, 4, 5, 6), *affine(4))),
+    Case("channel rms norm", lambda: call("channel_layer_norm", randn(3, 4, 5, 6) + 1, *affine(4), uncentred=True)),
     Case("mvn", lambda: call("mean_variance_norm", randn(3, 4, 5, 6), [0, 2, 3], 0.1, eps_inside_sqrt=False)),
     Case("moments", lambda: call("moments", randn(3, 4, 5, 6, dtype=HALF), [1, -1])),
     Case("standardize", lambda: call("standardize", randn(3, 4, 5), randn(4, 1), torch.rand(3, 1, 5), *affine(5))),

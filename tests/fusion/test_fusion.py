@@ -6,60 +6,14 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from model_support import agree, calls, exact_convolutions, randomized
-from support import DEVICE, channels_last
+from fusion_support import Function, through_backend
+from model_support import agree, calls, randomized
+from support import DEVICE, channels_last, randn
 from torch import nn
 
 import tritonops
 
 IMAGE = (2, 4, 3, 6)
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    torch.compiler.reset()
-    with torch.no_grad(), exact_convolutions():
-        yield
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
-def through_backend(function, args, **options):
-    backend = tritonops.Backend(compiler="eager", **options)  # which, unlike Inductor, forgives no wrong stride
-    return torch.compile(function, backend=backend, fullgraph=True), backend.report
-
-
-def through_export(function, args, **options):
-    module = function if isinstance(function, nn.Module) else Function(function)
-    program, report = tritonops.rewrite(torch.export.export(module, tuple(x.clone() for x in args)), **options)
-    return program.module(), report
-
-
-@pytest.fixture(params=[through_backend, through_export])
-def fused(request):
-    def check(function, *args, **options):
-        """The chains that were fused. Results and inputs must end up as they do without the rewrite."""
-        ours, theirs = [x.clone() for x in args], [x.clone() for x in args]
-        run, check.report = request.param(function, args, **options)
-        with calls() as seen:
-            got = run(*ours)
-        agree(got, function(*theirs), strides=True)
-        agree(ours, theirs)
-        assert len(seen) == len(check.report.swapped)
-        return [entry.kind for entry in check.report.swapped]
-
-    return check
 
 
 def gn(x):
@@ -100,6 +54,21 @@ def spelled_out(x, r):
     return r[0, 0, 0] * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-2)).to(x.dtype), s
 
 
+def gated_residual(x, r):
+    s = (x + r[0, 0, 0]) * r[:, :1] + r
+    return ln(s) * (1 + r[:1]) + r[:, :1], s
+
+
+def response_norm(x, r):
+    x = F.gelu(x)
+    g = x.norm(p=2, dim=(1, 2), keepdim=True)
+    return x + torch.addcmul(r[0, 0, 0], r[1, 1, 1], x * (g / (g.mean(dim=-1, keepdim=True) + 1e-6)))
+
+
+def bn(x, r):
+    return F.batch_norm(x, r[0, :, 0, 0], r[1, :, 0, 0].exp(), r[0, :, 1, 0], r[1, :, 1, 0])
+
+
 FUSED = {
     "add + group_norm + silu": lambda x, r: F.silu(gn(r[:, :, :1, :1] + x)),
     "add + layer_norm": residual_stream,
@@ -116,6 +85,16 @@ FUSED = {
     "max_pool2d + gelu": lambda x, r: F.gelu(F.max_pool2d(x, 2, ceil_mode=True), approximate="tanh"),
     "avg_pool2d + relu": lambda x, r: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False).relu(),
     "adaptive_avg_pool2d + sigmoid": lambda x, r: torch.sigmoid(F.adaptive_avg_pool2d(x, 1)),
+    "add + mul + add + layer_norm + mul + add": gated_residual,
+    "addcmul + layer_norm": lambda x, r: ln(torch.addcmul(r, x, r[:, :1])),
+    "rms_norm": lambda x, r: F.rms_norm(x, (6,)) * (1 + r[0, 0, 0]),
+    "channel_layer_norm + gelu": lambda x, r: F.gelu(ln(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)),
+    "channel_layer_norm + mul": lambda x, r: x * torch.rsqrt(x.square().mean(1, keepdim=True) + 0.1) * r[0, :, :1, :1],
+    "channel_layer_norm + add": lambda x, r: F.rms_norm(x.movedim(1, -1), (4,), r[0, :, 0, 0]).movedim(-1, 1) + r,
+    "normalize + mul + mul + silu": lambda x, r: F.silu(F.normalize(x.float()) * 2.0 * r[0, :, :1, :1]),
+    "gelu + global_response_norm": response_norm,
+    "batch_norm + relu + max_pool2d": lambda x, r: F.max_pool2d(bn(x, r).relu(), 3, 2, 1),
+    "add + relu + adaptive_avg_pool2d": lambda x, r: (x + r).relu().mean((2, 3)),
     "max_pool2d": lambda x, r: F.max_pool2d(x, 2, return_indices=True),
     "group_norm + silu": lambda x, r: F.silu(torch.group_norm(x, 2, r[0, :, 0, 0], eps=0.1)).half(),
 }
@@ -308,6 +287,40 @@ def test_dynamic_shapes_and_floats():
     agree(run(x), model(x))
 
 
+def test_sizes_asked_of_a_step_do_not_part_it_from_the_norm():
+    def function(x, r):
+        h = x + r
+        y = F.layer_norm(h, h.shape[-1:])
+        return F.silu(y).flatten().view(y.shape).view(h.size())
+
+    run, report = through_backend(function, (), dynamic=True)
+    for shape in [(2, 3, 8), (4, 5, 6)]:
+        with calls() as seen:
+            agree(run(*(args := (randn(*shape), randn(*shape)))), function(*args))
+        assert seen == ["layer_norm"]
+    assert report.swapped[0][1:] == ("add + layer_norm + silu", "layer_norm") and len(report.swapped) == 1
+
+
+def test_a_convolutions_bias_joins_the_norm_or_stays_where_it_was(fused):
+    def function(x, w, b):
+        return gn(F.conv2d(x, w, b) + F.conv2d(x, w * 2, b)), F.conv2d(x, w, b)
+
+    assert fused(function, randn(*IMAGE), randn(4, 4, 1, 1), randn(4)) == ["add + group_norm"]
+    assert fused.report.swapped[0].outcome == "group_norm, with the convolution's bias"
+
+
+def test_skip_leaves_an_op_also_inside_anothers_chain(fused):
+    function, args = FUSED["batch_norm + relu + max_pool2d"], (randn(*IMAGE), randn(*IMAGE))
+    assert fused(function, *args, skip=("batch_norm",)) == ["relu + max_pool2d"]
+    assert [entry[1:] for entry in fused.report.left] == [("batch_norm", "skip names it")]
+
+
+@pytest.mark.parametrize("options", [{"replace": "some"}, {"skip": ("BatchNorm2d",)}])
+def test_bad_settings_are_refused(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must .* got '(some|BatchNorm2d)'"):
+        tritonops.Backend(**options)
+
+
 def test_graphs_that_need_gradients_are_left():
     model, x = block(), randn(2, 4, 4, 6)
     run, report = through_backend(model, [x])
@@ -378,6 +391,19 @@ def test_cuda_graphs():
     run = torch.compile(model, backend=tritonops.Backend(), mode="reduce-overhead")
     for _ in range(4):
         agree(run(x := randn(2, 4, 4, 6)), model(x))
+
+
+@pytest.mark.exhaustive
+def test_freezing_and_aot_inductor(tmp_path):
+    model, x = block(), randn(2, 4, 4, 6)
+    run = torch.compile(model, backend=tritonops.Backend(replace="all"), options={"freezing": True})
+    with calls() as seen:
+        agree(run(x), model(x))
+    program, _ = tritonops.rewrite(torch.export.export(model, (x,)))
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    with calls() as packaged:
+        agree(torch._inductor.aoti_load_package(package)(x), model(x))
+    assert seen == packaged == ["group_norm", "max_pool2d", "instance_norm"]
 
 
 def test_found_by_name():

@@ -4,19 +4,13 @@ import copy
 
 import pytest
 import torch
-from model_support import agree, calls, exact_convolutions
+from model_support import agree, calls
 from support import DEVICE
 from torch.utils._pytree import tree_map_only
 from tritonops.bench._models.zoo import MODELS, randomize_norms
 
 import tritonops
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    torch.compiler.reset()
-    with torch.no_grad(), exact_convolutions():
-        yield
+from tritonops._fusion import costs
 
 
 def benchmarked(name):
@@ -62,6 +56,17 @@ def vae():
     return model, (torch.randn(1, 3, 8, 8),), {"return_dict": False}
 
 
+def wan_vae():
+    module = pytest.importorskip("diffusers.models.autoencoders.autoencoder_kl_wan")
+    return module.WanResidualBlock(4, 8), (torch.randn(1, 4, 2, 3, 4),), {}
+
+
+def flux():
+    module = pytest.importorskip("diffusers.models.transformers.transformer_flux")
+    image, text, time, angles = torch.randn(1, 4, 16), torch.randn(1, 3, 16), torch.randn(1, 16), torch.randn(7, 8)
+    return module.FluxTransformerBlock(16, 2, 8), (image, text, time, (angles.cos(), angles.sin())), {}
+
+
 ARCHITECTURES = {
     "resnet": lambda: benchmarked("resnet50"),
     "torchvision_resnet": torchvision_resnet,
@@ -69,23 +74,31 @@ ARCHITECTURES = {
     "vit": vit,
     "bert": lambda: language_model("Bert"),
     "llama": lambda: language_model("Llama"),
-    "gemma": lambda: language_model("Gemma", num_key_value_heads=1, head_dim=8),
+    "gemma3": lambda: language_model("Gemma3Text", num_key_value_heads=1, head_dim=8),
+    "qwen3": lambda: language_model("Qwen3", num_key_value_heads=1, head_dim=8),
+    "flux": flux,
+    "wan_vae": wan_vae,
     "unet": unet,
     "vae": vae,
 }
+MAIN = ["resnet", "convnext_v2", "llama", "gemma3", "qwen3", "flux", "wan_vae", "vae"]
+ROTATED = {"gemma3": 2, "qwen3": 2, "flux": 4}  # norms of queries and keys
+SLOW = pytest.mark.exhaustive
 
 
 def built(name, memory_format=torch.channels_last):
     """The model, a function that runs it or a stand-in, and its result."""
     model, args, kwargs = ARCHITECTURES[name]()
-    model = randomize_norms(model).eval().to(DEVICE).to(memory_format=memory_format)
+    model = randomize_norms(model).eval().to(DEVICE)
+    if all(parameter.dim() < 5 for parameter in model.parameters()):
+        model = model.to(memory_format=memory_format)
     args = tree_map_only(torch.Tensor, lambda x: x.to(DEVICE), args)
-    args = [x.contiguous(memory_format=memory_format) if x.dim() == 4 else x for x in args]
+    args = [x.contiguous(memory_format=memory_format) if torch.is_tensor(x) and x.dim() == 4 else x for x in args]
     return model, lambda m: m(*args, **kwargs), model(*args, **kwargs)
 
 
-def norms(model, kind="Norm"):
-    return [name for name, m in model.named_modules() if kind in type(m).__name__ and not list(m.children())]
+def norms(model, kind="norm"):
+    return [name for name, m in model.named_modules() if kind in type(m).__name__.lower() and not list(m.children())]
 
 
 def compiled(model, run, want):
@@ -116,28 +129,51 @@ def test_compiled(name):
         assert chains.count("batch_norm + add + relu") == 4  # one a block
         assert chains.count("batch_norm") == sum("downsample" in norm for norm in norms(model))
     if name in ("vae", "unet"):
-        activated = [norm for norm in norms(model, "GroupNorm") if "attentions" not in norm]
+        activated = [norm for norm in norms(model, "groupnorm") if "attentions" not in norm]
         assert sum(chain.endswith("group_norm + silu") for chain in chains) == len(activated)
-    if name in ("vit", "bert", "llama", "gemma"):
+    if name in ("vit", "bert", "llama"):
         assert sum(chain.startswith("add + ") for chain in chains) >= len(chains) - 1
+    assert chains.count("rms_norm + rotation") == ROTATED.get(name, 0)
+    if name == "flux":
+        assert chains.count("mul + add + layer_norm + mul + add") == 2
+    if name == "wan_vae":
+        assert chains == ["normalize + mul + mul + silu"] * 2
+    if name == "convnext_v2":
+        assert chains.count("gelu + global_response_norm") == 4
 
 
-@pytest.mark.parametrize("name", ["convnext_v2", "llama", "gemma"])
+@pytest.mark.parametrize("name", [*ROTATED, "llama", "wan_vae", pytest.param("convnext_v2", marks=SLOW)])
 def test_patched_then_compiled(name):
     model, run, want = built(name, torch.contiguous_format)
     report = tritonops.patch(model)
     chains = compiled(model, run, want)
-    assert len(chains) == len(report.swapped)
-    assert chains.count("add + rms_norm") == (0 if name == "convnext_v2" else 2)
+    assert len(chains) == len(report.swapped) and chains.count("rms_norm + rotation") == ROTATED.get(name, 0)
+    assert name != "llama" or chains.count("add + rms_norm") == 2
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_through_inductor(name):
+@pytest.mark.parametrize("name", MAIN)
+def test_by_the_rule(name, monkeypatch):
+    """Patched, so that its ops are first handed back. Launches are free, so that at this size some are taken again."""
+    monkeypatch.setattr(costs, "LAUNCH", 0)
+    monkeypatch.setattr(costs, "CALL", 0)
+    model, run, want = built(name)
+    tritonops.patch(model)
+    backend = tritonops.Backend(compiler="eager", replace="gains")
+    with calls() as seen:
+        agree(run(torch.compile(model, backend=backend)), want, strides=True)
+    assert len(seen) == len(backend.report.swapped)
+
+
+@SLOW
+@pytest.mark.parametrize("replace", ["all", None])
+@pytest.mark.parametrize("name", MAIN)
+def test_through_inductor(name, replace):
     model, run, want = built(name, torch.contiguous_format)
-    backend = tritonops.Backend(replace="all")
-    agree(run(torch.compile(model, backend=backend)), want, strides=True)
-    assert backend.report.swapped and not backend.report.left
+    backend = tritonops.Backend(replace=replace)
+    with calls() as seen:
+        agree(run(torch.compile(model, backend=backend)), want, strides=True)
+    # At these sizes nothing gains what a call costs.
+    assert len(seen) == len(backend.report.swapped) and bool(seen) == (replace == "all") != bool(backend.report.left)
 
 
 @pytest.mark.gpu

@@ -46,6 +46,12 @@ def test_new_image_sizes_need_few_compiles(op, channels, args, layout):
     assert compiles(call(op, x, *args) for x in images) <= 32
 
 
+@pytest.mark.parametrize(("activation", "launches"), [(None, 1), ("relu", 1), ("silu", 2)])
+def test_global_pooling_spreads_a_costly_prologue_over_more_programs(activation, launches):
+    x = channels_last(torch.empty(32, 96, 56, 56, dtype=torch.half, device="meta"))
+    assert len(call("adaptive_avg_pool2d", x, 1, pre_activation=activation).request().schedule().launches) == launches
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
     "make",

@@ -47,6 +47,24 @@ class Chain:
     def input(self) -> Any:
         return self.arguments["input"]
 
+    @property
+    def calls(self) -> tuple[Chain, ...]:
+        """One chain for each call of the op."""
+        return (self,)
+
+    @property
+    def working(self) -> tuple[torch.dtype, ...]:
+        """The dtypes that a step inside the op may have. Rounding to any other is part of the model's meaning."""
+        source = value(self.input).dtype
+        if (other := self.arguments.get("pre_add")) is not None and "return_sum" in self.arguments:
+            source = torch.result_type(value(self.input), value(other))
+        return (source,) if source == torch.float64 else (source, torch.float32)
+
+    def is_plain(self, op: str) -> bool:
+        """Whether it is this norm of the last dim, with at most a weight."""
+        steps = (self.arguments.get(name) for name in (*_PROLOGUE, *_EPILOGUE[1:]))
+        return self.op == op and all(x is None for x in steps) and len(value(self.arguments["normalized_shape"])) == 1
+
     def takes(self, keyword: str) -> bool:
         """Whether the op has this fusion, and has been given neither it nor one that lies further out."""
         order = _PROLOGUE if keyword in _PROLOGUE else _EPILOGUE
@@ -64,7 +82,8 @@ class Chain:
 
     @functools.cached_property
     def operands(self) -> frozenset[Node]:
-        return frozenset(part for part in parts(list(self.arguments.values())) if isinstance(part, Node))
+        given = [item for call in self.calls for item in call.arguments.values()]
+        return frozenset(part for part in parts(given) if isinstance(part, Node))
 
     @functools.cached_property
     def staying(self) -> frozenset[Node]:
@@ -96,17 +115,20 @@ class Chain:
         written = nodes.overwrites(node)
         return nodes.is_pure(node) or (written not in self.operands and nodes.is_private(written, node))
 
-    def results(self) -> list[Derived]:
-        """What replaces `last` and `sum`. Calling the op on fake tensors applies its validation, and may decline."""
-        originals = [self.last] if self.sum is None else [self.last, self.sum]
-        first = value(self.last)[0] if isinstance(value(self.last), (tuple, list)) else value(self.last)
+    def call(self, **further: Any) -> Derived:
+        """Calling the op on fake tensors applies its validation, and may decline."""
         try:
             arguments = {name: map_aggregate(item, _as_argument) for name, item in self.arguments.items()}
-            arguments |= {"out_dtype": first.dtype} | ({} if self.sum is None else {"return_sum": True})
-            overload, fields = OPERATORS[self.op].custom_op.overload(arguments)
-            call = derive(overload, *fields)
+            overload, fields = OPERATORS[self.op].custom_op.overload(arguments | further)
+            return derive(overload, *fields)
         except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
             raise Declined(str(error).partition("\n")[0]) from None
+
+    def results(self) -> list[Derived]:
+        """What replaces `last` and `sum`."""
+        originals = [self.last] if self.sum is None else [self.last, self.sum]
+        first = value(self.last)[0] if isinstance(value(self.last), (tuple, list)) else value(self.last)
+        call = self.call(out_dtype=first.dtype, **({} if self.sum is None else {"return_sum": True}))
         results = [call] if self.sum is None else [derive(operator.getitem, call, index) for index in (0, 1)]
         for result, original in zip(results, originals, strict=True):
             ours, theirs = (x[0] if isinstance(x, (tuple, list)) else x for x in (result.value, value(original)))

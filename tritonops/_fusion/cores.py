@@ -15,7 +15,7 @@ from .._runtime.planning import Arguments
 from . import nodes
 from .chains import Chain, Declined
 from .nodes import argument, name_of, sole_user
-from .values import aten, derive, equals, is_float_tensor, is_number, same_sizes, unfit, value
+from .values import aten, derive, equals, is_float_tensor, is_number, same_sizes, size, unfit, value
 
 LAYERS = frozenset({"linear", "conv2d"})
 NORMS_AND_POOLS = frozenset({*nodes.NORMS, *nodes.POOLS, "channel_layer_norm", "global_response_norm"})
@@ -35,7 +35,7 @@ def find(node: Node) -> Chain | None:
         chain = _torch_call(node)
     if chain is not None and (reason := unfit(chain.input)):
         raise Declined(reason)
-    return chain and (_over_channels(chain) or chain)
+    return chain
 
 
 def kind(node: Node) -> str:
@@ -90,18 +90,6 @@ def _named_arguments(node: Node, op: str) -> Arguments:
     return {"input" if key == "self" else key: item for key, item in given.items() if not key.startswith("cudnn")}
 
 
-def _over_channels(chain: Chain) -> Chain | None:
-    """A layer norm between a permutation that puts dim 1 last and its inverse. What surrounds those can then join."""
-    if chain.op != "layer_norm" or nodes.own_op(chain.root) or value(chain.input).dim() < 3:
-        return None
-    rank, after, shape = value(chain.input).dim(), sole_user(chain.last), value(chain.arguments["normalized_shape"])
-    orders = nodes.permutation(chain.input), nodes.permutation(after)
-    if after is None or len(shape) != 1 or orders != ([0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]):
-        return None
-    arguments = {name: chain.arguments[name] for name in ("weight", "bias", "eps")} | {"input": chain.input.args[0]}
-    return Chain.of("channel_layer_norm", arguments, chain.root, (chain.input, after))
-
-
 def _spelled(op: str, arguments: Arguments, root: Node, *members: Any) -> Chain | None:
     """None if the graph needs one of the intermediate values, or changes one in place."""
     chain = Chain.of(op, arguments, root, members)
@@ -121,11 +109,11 @@ def _kept_mean(node: Any) -> list[int] | None:
 
 
 def _rms_norm(root: Node) -> Chain | None:
-    """`x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`, as language models write it."""
+    """`x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`, as language models write it, or over dim 1."""
     shifted, product = argument(root, 0), sole_user(root)
     mean, eps = nodes.operands(shifted, "add") or (None, None)
     x = _other(product, "mul", root)
-    if mean is None or not is_float_tensor(x) or not is_number(eps) or _kept_mean(mean) != [value(x).dim() - 1]:
+    if mean is None or not is_float_tensor(x) or not is_number(eps):
         return None
     square = argument(mean, 0)
     if name_of(square) != "square" and (nodes.operands(square, "pow") or (0, 0))[1] != 2:
@@ -133,10 +121,12 @@ def _rms_norm(root: Node) -> Chain | None:
     wide = argument(square, 0)
     if wide is not x and nodes.widened(wide) is not x:
         return None
-    width = value(x).shape[-1]
-    shape = [width if isinstance(width, int) else derive(aten.sym_size.int, x, value(x).dim() - 1)]
     members = (square, mean, shifted, product, *[wide] * (wide is not x))
-    return _spelled("rms_norm", {"input": x, "normalized_shape": shape, "eps": eps}, root, *members)
+    if _kept_mean(mean) == [1] and value(x).dim() > 2:
+        return _spelled("channel_layer_norm", {"input": x, "eps": eps, "uncentred": True}, root, *members)
+    if _kept_mean(mean) != [value(x).dim() - 1]:
+        return None
+    return _spelled("rms_norm", {"input": x, "normalized_shape": [size(x, -1)], "eps": eps}, root, *members)
 
 
 def _global_pool(root: Node) -> Chain | None:
@@ -201,11 +191,13 @@ def _global_response_norm(root: Node, dims: list[int]) -> Chain | None:
     weight, bias = (_vector(pair[pair[0] is x], x, channels) for pair in (factors, terms))
     if weight is None or bias is None:
         return None
-    given = {"input": x if channels == 1 else derive(aten.movedim.int, x, -1, 1), "weight": weight, "bias": bias}
-    chain = _spelled("global_response_norm", given | {"eps": eps}, root, *members)
-    return (
-        chain if chain is None or channels == 1 else replace(chain, view=lambda y: derive(aten.movedim.int, y, 1, -1))
+    image = x if channels == 1 else derive(aten.permute.default, x, [0, channels, *dims])
+    chain = _spelled(
+        "global_response_norm", {"input": image, "weight": weight, "bias": bias, "eps": eps}, root, *members
     )
+    if chain is None or channels == 1:
+        return chain
+    return replace(chain, view=lambda y: derive(aten.movedim.int, y, 1, -1))
 
 
 def _vector(operand: Any, x: Node, dim: int) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from .._compat import example_of
 from .chains import Chain
 from .layouts import Layouts
 from .values import numel, sizes, value
@@ -18,7 +19,18 @@ LAUNCH = 5_000_000
 # Taking an op has to gain more than its call costs the host, and more than these beliefs may be wrong by.
 CALL = 6_000_000
 DOUBT = 0.05
+# A number of rows that changes may shrink, as from a prompt to decoding, until only the host's time counts.
+DOUBT_OF_VARYING_ROWS = 0.25
 STRAY = 3  # times its size, for an operand that lies otherwise than the input
+
+# For each element, where Inductor's arithmetic takes long enough to outlast a kernel's loads and stores.
+EFFORT = {
+    "gelu": 3.7, "silu": 3, "sigmoid": 3, "tanh": 3, "exp": 1.5, "cos": 3.7, "sin": 3.7, "div": 2, "normalize": 2,
+    "pad": 3,
+}  # fmt: skip
+_OUR_EFFORT = 0.6  # of Inductor's, since our activations use the approximate instructions
+
+ROW_NORMS = ("layer_norm", "rms_norm", "gated_rms_norm", "rotary_rms_norm")  # their results are contiguous
 
 _ON_CHIP = 16384  # elements of a reduction that one program holds
 _UNROLLED = 25  # taps of a window; Inductor has no fast kernel for more
@@ -38,6 +50,8 @@ def reduced_dims(core: Chain) -> list[int] | None:
     match core.op:
         case "layer_norm" | "rms_norm":
             return list(range(rank - len(value(arguments["normalized_shape"])), rank))
+        case "gated_rms_norm" | "rotary_rms_norm":
+            return [rank - 1]
         case "channel_layer_norm":
             return [1]
         case "normalize":
@@ -62,24 +76,27 @@ def _first(core: Chain) -> Any:
 class Reduction(NamedTuple):
     elements: int
     length: int  # of each reduction
+    channels: int  # of dim 1 that share a reduction, beside the reduced dims
     along_memory: bool  # it includes the innermost dim
     is_long: bool
 
     @classmethod
     def of(cls, x: Any, dims: list[int], layouts: Layouts, channels: int = 1) -> Reduction:
-        """`channels` of dim 1 share a reduction too."""
         shape = sizes(x) or [1]
         length = channels * math.prod(shape[d] for d in dims)
         # Sizes that change may grow, whatever they are in the first call.
         may_grow = len(dims) > 1 and any(has_free_symbols(value(x).shape[d]) for d in dims)
         along_memory = layouts.innermost(x) in (*dims, None)
-        return cls(numel(x), length, along_memory, may_grow or length > (_ON_CHIP if along_memory else 512))
+        return cls(numel(x), length, channels, along_memory, may_grow or length > (_ON_CHIP if along_memory else 512))
 
 
 def _reduction(core: Chain, layouts: Layouts) -> Reduction | None:
-    dims = reduced_dims(core)
-    channels = sizes(core.input)[1] // value(core.arguments["num_groups"]) if core.op == "group_norm" else 1
-    return None if dims is None else Reduction.of(core.input, dims, layouts, channels)
+    if (dims := reduced_dims(core)) is None:
+        return None
+    groups = example_of(value(core.arguments.get("num_groups", 0)))
+    if groups == 1:
+        return Reduction.of(core.input, [1, *dims], layouts)
+    return Reduction.of(core.input, dims, layouts, sizes(core.input)[1] // groups if groups else 1)
 
 
 def _taps(core: Chain) -> int:
@@ -108,25 +125,30 @@ def of_inductor(core: Chain, layouts: Layouts) -> Work | None:
         is_vectorized = layouts.innermost(core.input) == 1 and _taps(core) <= _UNROLLED
         return Work(least=(0.6 if is_vectorized else 1.4) * _taps(core) * numel(_first(core)))
     plain = of_plain_reduction(reduction)
-    if core.op == "group_norm" and not reduction.along_memory:  # a program reads a few channels of each pixel
+    if reduction.channels > 1 and not reduction.along_memory:  # a program reads a few channels of each pixel
         return Work(1 + 2 * reduction.is_long, 10 * reduction.elements, apart=True)
-    if core.op == "global_response_norm":
-        return Work(plain.launches + 1, 4 * reduction.elements, apart=True)
-    if core.op in ("rms_norm", "normalize") or "pool" in core.op or reduction.length <= 1024:
+    if core.op in ("rms_norm", "normalize", "global_response_norm") or "pool" in core.op or reduction.length <= 1024:
         return plain
     # A variance that is taken in a loop is Welford's, at a division for each element.
     return plain._replace(least=(3.4 if plain.apart else 5.5) * reduction.elements)
 
 
-def of_ours(core: Chain, layouts: Layouts) -> Work:
-    if core.op == "local_response_norm":
-        return Work(least=6 * numel(core.input))
-    if (reduction := _reduction(core, layouts)) is None:
-        return Work(least=0.7 * _taps(core) * numel(_first(core)) if "pool" in core.op else 0)
-    if "pool" in core.op:
-        return Work(1 + reduction.is_long)
-    if core.op == "global_response_norm":
+def of_ours(chain: Chain, layouts: Layouts) -> Work:
+    if chain.op == "local_response_norm":
+        return Work(least=6 * numel(chain.input))
+    activation = chain.arguments.get("pre_activation")
+    effort = _OUR_EFFORT * EFFORT.get(activation.removesuffix("_tanh"), 0) if isinstance(activation, str) else 0
+    if (reduction := _reduction(chain, layouts)) is None:
+        return Work(least=(0.7 + effort) * _taps(chain) * numel(_first(chain)) if "pool" in chain.op else 0)
+    if "pool" in chain.op:
+        return Work(1 + reduction.is_long, effort * reduction.elements)
+    if chain.op == "global_response_norm":
         return Work(3, apart=True)
-    if reduction.is_long and reduction.length > (_ON_CHIP if len(reduced_dims(core) or ()) == 1 else 0):
+    if reduction.is_long and (reduction.length > _ON_CHIP or len(reduced_dims(chain) or ()) > 1):
         return Work(3 - reduction.along_memory, apart=True)
     return Work()
+
+
+def with_margin(cost: float, chain: Chain) -> float:
+    rows_vary = chain.op in ROW_NORMS and has_free_symbols(value(chain.input))
+    return cost * (1 + (DOUBT_OF_VARYING_ROWS if rows_vary else DOUBT)) + CALL

@@ -17,20 +17,15 @@ from .values import aten, is_float_tensor, is_number, is_small, same_shape, same
 def epilogues(start: Chain) -> Iterator[Chain]:
     """`start` with each run of steps that it could take, from none to all."""
     chain: Chain | None = start
-    source = value(start.input).dtype
-    if (other := start.arguments.get("pre_add")) is not None and "return_sum" in start.arguments:
-        source = torch.result_type(value(start.input), value(other))
-    # Rounding to any other dtype is part of the model's meaning, so it has to come last.
-    working = (source,) if source == torch.float64 else (source, torch.float32)
     while chain is not None:
         yield chain
         y = chain.last
-        if not is_float_tensor(y) or value(y).dtype not in working:
+        if not is_float_tensor(y) or value(y).dtype not in start.working:
             return
         chain = _extended(chain)
         if chain is None or not is_float_tensor(chain.last) or not same_shape(chain.last, y):
             return
-        if value(chain.last).dtype == torch.float64 != source:
+        if value(chain.last).dtype == torch.float64 and torch.float64 not in start.working:
             return
 
 
@@ -43,6 +38,8 @@ def _extended(chain: Chain) -> Chain | None:
             return chain.after(user, None)
         if chain.takes("activation") and (activation := nodes.activation(user)) is not None:
             return chain.after(user, name_of(user), activation=activation)
+    elif _relays(user, y):
+        return chain.having(argument(user, 0)).after(user, None)
     elif not nodes.hides_no_write(user):
         return None
     if chain.view is not None:  # an operand would not have the shape of the op's result
@@ -55,6 +52,13 @@ def _extended(chain: Chain) -> Chain | None:
         if pair := nodes.operands(user, name):
             return take(chain, user, pair[pair[0] is y])
     return None
+
+
+def _relays(user: Node, y: Node) -> bool:
+    """`empty_like(x).copy_(y)`, by which a patched module gives its result torch's strides."""
+    fresh = argument(user, 0)
+    is_one = name_of(user) == "copy" and name_of(fresh) == "empty_like" and nodes.sole_user(fresh) is user
+    return is_one and value(user).device == value(y).device
 
 
 def _swish(chain: Chain) -> Chain | None:
@@ -95,7 +99,7 @@ def _shifted(chain: Chain, user: Node, term: Any) -> Chain | None:
 
 def _fits(chain: Chain, name: str, operand: Any) -> bool:
     """Whether this operand is a parameter of a row norm that was written apart from it."""
-    shape = value(chain.arguments.get("normalized_shape"))
-    if shape is None or len(shape) != 1 or not chain.takes(name) or not is_float_tensor(operand):
+    is_by_rows = chain.op == "gated_rms_norm" or len(value(chain.arguments.get("normalized_shape", ()))) == 1
+    if not is_by_rows or not chain.takes(name) or not is_float_tensor(operand):
         return False
     return same_sizes(value(operand).shape, value(chain.last).shape[-1:])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,15 +16,18 @@ from .._core.fused import Fused
 from .._integration.operator import OPERATORS
 from .._runtime.planning import Arguments
 from . import cores, nodes
-from .values import Derived, accumulating, aten, cast, derive, emit, per_channel, same_layout, unfit, value
+from .values import Derived, accumulating, aten, cast, derive, emit, per_channel, same_layout, size, unfit, value
 
-_FUSIONS = frozenset({*Fused.__annotations__, "pre_activation", "weight_offset"})
-_OVERFLOWING = ("lp_pool", "local_response_norm", "global_response_norm", "normalize")
+_GATING = ("gate_activation", "gate_first", "group_size")
+_FUSIONS = frozenset({*Fused.__annotations__, "pre_activation", "weight_offset", "uncentred", *_GATING})
+_OVERFLOWING = ("lp_pool", "local_response_norm", "global_response_norm", "normalize", "gated_rms_norm")
 
 
 def expand(graph: Graph, ops: Collection[str]) -> set[Node]:
     """A call that torch has no form for stays. Returns the new nodes whose strides differ from those they replace."""
     loose = set()
+    calls = (str(node.target) for node in graph.nodes if node.op == "call_function")
+    autocast = any(map(torch.is_autocast_enabled, ("cuda", "cpu"))) or any("autocast" in call for call in calls)
     for node in list(graph.nodes):
         op, arguments = nodes.own_op(node), cores.own_arguments(node)
         if op is None or op not in ops or arguments is None or unfit(arguments["input"]):
@@ -35,7 +38,7 @@ def expand(graph: Graph, ops: Collection[str]) -> set[Node]:
         ):
             continue
         try:
-            results = _in_torch(op, arguments, (value(node)[0] if is_pair else value(node)).dtype)
+            results = _in_torch(op, arguments, (value(node)[0] if is_pair else value(node)).dtype, autocast)
         except (RuntimeError, ValueError, TypeError):
             continue
         made: dict[Any, Node] = {}
@@ -43,8 +46,8 @@ def expand(graph: Graph, ops: Collection[str]) -> set[Node]:
             with graph.inserting_before(node):
                 new = emit(results[index], node, made)
             if not same_layout(new, old):
-                new.meta = old.meta
                 loose.add(new)
+            new.meta = old.meta
             old.replace_all_uses_with(new)
             graph.erase_node(old)
         if is_pair:
@@ -52,7 +55,7 @@ def expand(graph: Graph, ops: Collection[str]) -> set[Node]:
     return loose
 
 
-def _in_torch(op: str, arguments: Arguments, dtype: torch.dtype) -> tuple[Any, Any]:
+def _in_torch(op: str, arguments: Arguments, dtype: torch.dtype, autocast: bool) -> tuple[Any, Any]:
     """The result, and the sum of the prologue."""
     definition, x = OPERATORS[op].definition, arguments["input"]
     for name in set(definition.names) - set(definition.positional) - _FUSIONS:
@@ -72,12 +75,18 @@ def _in_torch(op: str, arguments: Arguments, dtype: torch.dtype) -> tuple[Any, A
         a["weight"] = derive(aten.add.Tensor, a["weight"], a["weight_offset"])
     if a.get("post_mul_offset"):
         a["post_mul"] = derive(aten.add.Tensor, a["post_mul"], a["post_mul_offset"])
-    positional = [_as_torch_takes(name, a[name]) for name in definition.positional if name != "out"]
-    y = _SPELLED_OUT[op](*positional) if op in _SPELLED_OUT else derive(definition.replaces, *positional)
+    if op == "channel_layer_norm":
+        y = _channel_layer_norm(a)
+    elif op == "gated_rms_norm":
+        y = _gated_rms_norm(a)
+    elif op == "global_response_norm":
+        y = _global_response_norm(a["input"], arguments["weight"], arguments["bias"], a["eps"])
+    else:
+        positional = [_as_torch_takes(name, a[name]) for name in definition.positional if name != "out"]
+        y = derive(definition.replaces, *positional)
     y = _activated(_affine(y, a.get("post_mul"), a.get("post_add")), a.get("activation"))
-    # The call may stand where autocast is on, which `derive` cannot see. On the CPU that widens 3-D pools too.
-    may_widen = definition.facts.autocast is not None or op.endswith("3d")
-    return derive(aten.to.dtype, y, dtype) if may_widen else cast(y, dtype), total
+    # `derive` cannot see whether autocast will be on at this node, and widen torch's result.
+    return derive(aten.to.dtype, y, dtype) if autocast else cast(y, dtype), total
 
 
 def _as_torch_takes(name: str, item: Any) -> Any:
@@ -99,10 +108,24 @@ def _activated(x: Any, activation: Activation) -> Any:
     return x if name is None else derive(getattr(aten, name).default, x, *parameters)
 
 
-def _channel_layer_norm(x: Any, weight: Any, bias: Any, eps: float) -> Derived:
-    rows = derive(aten.movedim.int, x, 1, -1)
-    y = derive(F.layer_norm, rows, [derive(aten.sym_size.int, x, 1)], weight, bias, eps)
+def _channel_layer_norm(a: Arguments) -> Derived:
+    rows, shape = derive(aten.movedim.int, a["input"], 1, -1), [size(a["input"], 1)]
+    if a["uncentred"]:
+        y = _affine(derive(F.rms_norm, rows, shape, a["weight"], a["eps"]), None, a["bias"])
+    else:
+        y = derive(F.layer_norm, rows, shape, a["weight"], a["bias"], a["eps"])
     return derive(aten.movedim.int, y, -1, 1)
+
+
+def _gated_rms_norm(a: Arguments) -> Any:
+    x, gate, group = a["input"], _activated(a["gate"], a["gate_activation"]), a["group_size"]
+    x = _affine(x, gate if a["gate_first"] else None, None)
+    if group is None:
+        y = derive(F.rms_norm, x, [size(x, -1)], a["weight"], a["eps"])
+    else:
+        y = derive(F.rms_norm, derive(aten.unflatten.int, x, -1, [-1, group]), [group], None, a["eps"])
+        y = _affine(derive(aten.flatten.using_ints, y, -2), a["weight"], None)
+    return _affine(y, None if a["gate_first"] else gate, None)
 
 
 def _global_response_norm(x: Any, weight: Any, bias: Any, eps: float) -> Derived:
@@ -111,9 +134,3 @@ def _global_response_norm(x: Any, weight: Any, bias: Any, eps: float) -> Derived
     energy = derive(aten.linalg_vector_norm.default, x, 2, list(range(2, rank)), True)
     gain = derive(aten.div.Tensor, energy, derive(aten.add.Tensor, derive(aten.mean.dim, energy, [1], True), eps))
     return derive(aten.add.Tensor, _affine(derive(aten.mul.Tensor, x, gain), weight, bias), x)
-
-
-_SPELLED_OUT: dict[str, Callable[..., Derived]] = {
-    "channel_layer_norm": _channel_layer_norm,
-    "global_response_norm": _global_response_norm,
-}

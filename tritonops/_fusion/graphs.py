@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from .._compat import tree_leaves
 from .._core.report import Entry, Report
 from .._core.target import runs_kernels
-from . import biases, cores, nodes, rule, strides
+from . import biases, cores, gates, nodes, rotary, rule, strides
 from .chains import Chain, Declined
 from .epilogues import epilogues
 from .expansion import expand
@@ -89,7 +90,7 @@ class _Rewrite:
         graph, settings = self._graph, self._settings
         simplify(graph)
         if settings.only_gains:
-            self._loose |= expand(graph, cores.NORMS_AND_POOLS - settings.skip)
+            self._loose |= expand(graph, (cores.NORMS_AND_POOLS | {"gated_rms_norm"}) - settings.skip)
         self._replace(rule.everything(self._choices(self._cores(self._is_settled))).values())
         with biases.apart(graph):
             found = self._cores(lambda node: not self._is_settled(node) and name_of(node) not in cores.LAYERS)
@@ -131,25 +132,35 @@ class _Rewrite:
             except Declined as reason:
                 if nodes.own_op(core.root) is None:
                     self._leave(core.root, core.op, str(reason))
+        by_root = {core.root: chains for core, chains in choices.items()}
+        for joined in rotary.joined(chain for chains in choices.values() for chain in chains):
+            with suppress(Declined):
+                by_root[joined.root][:0] = self._sound(epilogues(joined))
         return choices
 
     def _chains(self, core: Chain) -> list[Chain]:
-        """Those that keep the graph's meaning, the longest first.
-
-        Of two with the same operands the longer is never worse, so only it is kept. So is the bare op, in case the
-        steps around it go to other chains.
-        """
         if reason := self._objection(core.root, core.op):
             raise Declined(reason)
         if self._settings.only_gains and not runs_kernels(value(core.input).device):
             raise Declined("on the CPU, the ops run in plain PyTorch")
         starts = prologues(core, may_fold=lambda norm: self._objection(norm, "batch_norm") is None)
+        usual = [chain for start in starts for chain in epilogues(start)]
+        further = [start for chain in usual for start in (rotary.rotated(chain), *gates.gated(chain)) if start]
+        return self._sound([*usual, *(chain for start in further for chain in epilogues(start))])
+
+    def _sound(self, candidates: Iterable[Chain]) -> list[Chain]:
+        """Those that keep the graph's meaning, the longest first.
+
+        Of two with the same operands the longer is never worse, so only it is kept. So is the bare op, in case the
+        steps around it go to other chains.
+        """
         chains: dict[Any, Chain] = {}
         refusal = Declined("something may write to its operands halfway")
-        for chain in sorted((c for start in starts for c in epilogues(start)), key=lambda c: -len(c.members)):
+        ranked = sorted(candidates, key=lambda chain: -len(chain.members))
+        for chain in ranked:
             operands = chain.operands - {chain.arguments.get(name) for name in ("weight", "bias")}
-            key = operands, chain.sum, chain.last is core.last and chain.input is core.input
-            if key not in chains and chain.can_move():
+            key = chain.op, operands, chain.sum, chain.last is ranked[-1].last and chain.input is ranked[-1].input
+            if key not in chains and chain.op not in self._settings.skip and chain.can_move():
                 try:
                     chain.results()
                 except Declined as declined:
@@ -171,14 +182,14 @@ class _Rewrite:
         made: dict[Any, Node] = {}  # also for each replaced node, since a later chain may have it as an operand
         members: set[Node] = set()
         for chain in sorted(chains, key=lambda chain: chain.last):
-            self._report.swapped.append(Entry(place(chain.root), " + ".join(chain.steps), _outcome(chain)))
+            self._report.swapped += [Entry(place(c.root), " + ".join(c.steps), _outcome(c)) for c in chain.calls]
             for old, result in zip((chain.last, chain.sum), chain.results(), strict=False):
                 assert old is not None
                 with self._graph.inserting_before(chain.last):
                     made[old] = new = emit(result, chain.last, made)
                 if old in self._loose or not all(map(same_layout, *map(tree_leaves, (result.value, value(old))))):
-                    new.meta = old.meta
                     self._loose.add(new)
+                new.meta = old.meta  # which its users' values are views of, and `restore` goes by
                 old.replace_all_uses_with(new)
             members |= chain.members
         for member in sorted(members, reverse=True):

@@ -31,6 +31,12 @@ POOLS = tuple(
 )
 CONVOLUTIONS = tuple(f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3))
 PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention")
+RESHAPES = ("view", "reshape", "flatten", "unflatten")
+VIEWS = (
+    *RESHAPES, "contiguous", "permute", "movedim", "transpose", "squeeze", "unsqueeze", "expand", "getitem", "select",
+    "slice", "narrow", "chunk", "split", "split_with_sizes", "unbind",
+)  # fmt: skip
+SIZE_QUERIES = ("size", "sym_size", "dim", "numel", "sym_numel")
 # These return new memory, unless called in place, and their values do not depend on their operands' strides.
 _ALLOCATING = frozenset({
     *PLAIN_ACTIVATIONS, *NORMS, *POOLS, *CONVOLUTIONS, *PRODUCTS,
@@ -138,7 +144,8 @@ def is_private(tensor: Any, writer: Node) -> bool:
         return False
     if not all(user is writer or (user < writer and allocates(user)) for user in tensor.users):
         return False
-    return allocates(tensor) or (overwrites(tensor) is not None and is_private(overwrites(tensor), tensor))
+    source = tensor.args[0] if name_of(tensor) == "contiguous" else overwrites(tensor)
+    return allocates(tensor) or is_private(source, tensor)
 
 
 def hides_no_write(node: Node) -> bool:
@@ -192,6 +199,15 @@ def operands(node: Any, name: str) -> tuple[Any, Any] | None:
 def addcmul(node: Any) -> tuple[Any, Any, Any] | None:
     """The term and the two factors."""
     return node.args if name_of(node) == "addcmul" and len(node.args) == 3 and not node.kwargs else None
+
+
+def pieces(node: Any, name: str) -> tuple[list[Any], int] | None:
+    """The tensors that a `cat` or a `stack` joins, and along which dim of its result."""
+    if name_of(node) != name or "out" in node.kwargs or not is_float_tensor(node):
+        return None
+    tensors, dim = argument(node, 0, "tensors"), argument(node, 1, "dim", "axis", default=0)
+    is_known = isinstance(tensors, (tuple, list)) and isinstance(dim, int)
+    return (list(tensors), dim % value(node).dim()) if is_known else None
 
 
 def dims(node: Node, index: int) -> list[int] | None:

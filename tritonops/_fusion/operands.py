@@ -21,6 +21,12 @@ def given(chain: Chain, name: str, operand: Any) -> Chain:
     return chain.having(operand, **{name: operand.args[0]}) if is_needless else chain.having(**{name: operand})
 
 
+def widening(chain: Chain, name: str, operand: Any) -> Chain:
+    """With this operand, less only a conversion that the kernels make as they load."""
+    source = nodes.widened(operand)
+    return chain.having(**{name: operand}) if source is None else chain.having(operand, **{name: source})
+
+
 def given_with_offset(chain: Chain, name: str, operand: Any) -> Chain:
     """As `given`, and `1 + scale` becomes `scale` and an offset."""
     views, inner = [], operand

@@ -12,8 +12,21 @@ from torch.fx import Node
 from . import cores, nodes, operands
 from .biases import is_bias
 from .chains import Chain, Declined
+from .channels import over_channels
 from .nodes import name_of
-from .values import accumulating, aten, cast, derive, is_float_tensor, is_small, per_channel, same_shape, value
+from .values import (
+    Derived,
+    accumulating,
+    aten,
+    cast,
+    derive,
+    is_float_tensor,
+    is_small,
+    per_channel,
+    permuted,
+    same_shape,
+    value,
+)
 
 
 def prologues(core: Chain, may_fold: Callable[[Node], bool]) -> Iterator[Chain]:
@@ -26,6 +39,8 @@ def prologues(core: Chain, may_fold: Callable[[Node], bool]) -> Iterator[Chain]:
     if core.op in cores.LAYERS or core.arguments.get("return_indices"):  # rounding decides among tied maxima
         return
     yield (chain := _unconverted(core))
+    if (across := over_channels(chain)) is not None:
+        yield from prologues(across, may_fold)
     if chain.takes("pre_activation") and (activated := _activated(chain)):
         yield (chain := activated)
     yield from _folds(chain, may_fold) if core.op in nodes.POOLS else _sums(chain)
@@ -89,22 +104,30 @@ def _biased(chain: Chain) -> Iterator[Chain]:
 
 
 def _without_bias(chain: Chain, name: str) -> Chain | None:
-    term: Any = chain.arguments.get(name)
-    order = nodes.permutation(term)  # as between a convolution and a layer norm of its channels
-    total = term if order is None else term.args[0]
+    chain, total, alike = _behind_permutation(chain, chain.arguments.get(name))
     main, bias = next(((a, b) for a, b in _splits(total, "add") if is_small(b, a)), (None, None))
     if main is None or value(main).dtype != value(total).dtype:
         return None
     earlier = chain.arguments["pre_bias"]
-    chain = operands.given(
-        chain.having(term, total) if is_bias(total) else chain.before(total, "add").having(term), "pre_bias", bias
-    )
-    bias = chain.arguments["pre_bias"]
-    if order is not None:
-        while value(bias).dim() < len(order):
-            bias = derive(aten.unsqueeze.default, bias, 0)
-        main, bias = (derive(aten.permute.default, x, order) for x in (main, bias))
-    return chain.having(pre_bias=operands.combined(aten.add.Tensor, chain, earlier, bias), **{name: main})
+    chain = operands.given(_with_add(chain, total), "pre_bias", bias)
+    both = operands.combined(aten.add.Tensor, chain, earlier, alike(chain.arguments["pre_bias"]))
+    return chain.having(pre_bias=both, **{name: alike(main)})
+
+
+def _with_add(chain: Chain, add: Node) -> Chain:
+    return chain.having(add) if is_bias(add) else chain.before(add, "add")
+
+
+def _behind_permutation(chain: Chain, x: Any) -> tuple[Chain, Any, Callable[[Any], Any]]:
+    """If `x` permutes a tensor, as from a convolution to a layer norm: that tensor, and how to permute others alike."""
+    if isinstance(x, Derived) and x.target is aten.permute.default:
+        order = x.args[1]
+    elif order := nodes.permutation(x):
+        chain = chain.having(x)
+    else:
+        return chain, x, lambda item: item
+
+    return chain, x.args[0], lambda item: permuted(item, order)
 
 
 def _summing_to(chain: Chain, dtype: torch.dtype) -> Chain | None:
@@ -133,10 +156,10 @@ def _unrounded(chain: Chain) -> Chain:
 
 def _activated(chain: Chain) -> Chain | None:
     chain = _unrounded(chain)
-    node = chain.input
+    chain, node, alike = _behind_permutation(chain, chain.input)
     if (activation := nodes.activation(node)) is None or not nodes.hides_no_write(node):
         return None
-    return _unconverted(chain.before(node, name_of(node), input=node.args[0], pre_activation=activation))
+    return _unconverted(chain.before(node, name_of(node), input=alike(node.args[0]), pre_activation=activation))
 
 
 def _folded(chain: Chain, may_fold: Callable[[Node], bool]) -> Chain | None:
@@ -155,8 +178,7 @@ def _folded(chain: Chain, may_fold: Callable[[Node], bool]) -> Chain | None:
         return None
     for main, term in _splits(node, "add"):
         if (is_small(term, node) and (scale is None or is_small(scale, node))) or scale is shift is None:
-            joined = chain.having(node) if is_bias(node) else chain.before(node, "add")
-            return joined.having(input=main, pre_add=shifted(term))
+            return _with_add(chain, node).having(input=main, pre_add=shifted(term))
     norm = _inference_batch_norm(node)
     if norm is None or not may_fold(node) or not (scale is None or is_small(scale, node)):
         return None

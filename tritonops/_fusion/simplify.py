@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from .._compat import are_functorch_transforms_active
 from . import nodes
 from .nodes import argument, name_of
-from .values import equals, is_float_tensor, value
+from .values import equals, is_float_tensor, same_shape, value
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout")
 _NEUTRAL = {"div": 1, "mul": 1, "add": 0}
@@ -25,6 +25,8 @@ def simplify(graph: Graph) -> None:
         elif (written := nodes.overwrites(node)) is not None and written.op != "placeholder":
             # After `y.relu_()`, the graph goes on naming `y`. Both are one tensor, so name its latest state.
             hand_over(written, node)
+        elif name_of(node) in nodes.SIZE_QUERIES and is_float_tensor(asked := argument(node, 0)):
+            node.update_arg(0, _earliest_like(asked))  # or the question would keep a step of a chain alive
 
 
 def hand_over(old: Node, new: Node) -> None:
@@ -32,6 +34,13 @@ def hand_over(old: Node, new: Node) -> None:
     for user in list(old.users):
         if user > new:
             user.replace_input_with(old, new)
+
+
+def _earliest_like(tensor: Node) -> Node:
+    """The first tensor of this shape among those that it is computed from, step by step."""
+    while alike := [x for x in tensor.all_input_nodes if is_float_tensor(x) and same_shape(x, tensor)]:
+        tensor = min(alike)
+    return tensor
 
 
 def _is_leftover(node: Node) -> bool:

@@ -16,17 +16,11 @@ from .nodes import name_of
 from .simplify import hand_over
 from .values import aten, derive, dim_order, emit, value
 
-_SIZE_QUERIES = ("size", "sym_size", "dim", "numel", "sym_numel")
-_VIEWS = (
-    "view", "reshape", "flatten", "unflatten", "contiguous", "permute", "movedim", "transpose", "squeeze", "unsqueeze",
-    "expand", "getitem", "select", "slice", "chunk", "split", "split_with_sizes", "unbind",
-)  # fmt: skip
-
 
 def restore(graph: Graph, loose: set[Node]) -> None:
     for node in list(graph.nodes):
         touched = [operand for operand in node.all_input_nodes if operand in loose]
-        if not touched or name_of(node) in _SIZE_QUERIES:
+        if not touched or name_of(node) in nodes.SIZE_QUERIES:
             continue
         if (written := nodes.overwrites(node)) is not None:
             if written in loose:
@@ -52,14 +46,14 @@ def _takes_any_layout(node: Node) -> bool:
 def _is_only_read(tensor: Node) -> bool:
     """Whether every user, also by way of views, reads values and nothing else."""
     return all(
-        name_of(user) in _SIZE_QUERIES or _takes_any_layout(user) or (_is_plain_view(user) and _is_only_read(user))
+        name_of(user) in nodes.SIZE_QUERIES or _takes_any_layout(user) or (_is_plain_view(user) and _is_only_read(user))
         for user in tensor.users
     )
 
 
 def _is_plain_view(node: Node) -> bool:
     name = name_of(node)
-    if name not in _VIEWS or nodes.in_place(node) or has_free_unbacked_symbols(value(node)):
+    if name not in nodes.VIEWS or nodes.in_place(node) or has_free_unbacked_symbols(value(node)):
         return False
     return name != "view" or (not node.kwargs and value(node).dtype == value(node.args[0]).dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +14,11 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true, sym_eq
 from torch.fx.node import map_aggregate
 
-from .._compat import FakeTensor, example_of
+from .._compat import FakeTensor, as_dynamo_traces, example_of
 from .._ops.checks import FLOATS
 
 aten = torch.ops.aten
-_SMALL = 4  # a broadcast operand has at most a quarter of the elements
+SMALL = 4  # a broadcast operand has at most a quarter of the elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Derived:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     value: Any
+    after: tuple[Derived, ...] = ()  # calls that write its memory
 
 
 def value(item: Any) -> Any:
@@ -39,8 +41,10 @@ def value(item: Any) -> Any:
 
 def derive(target: Any, *args: Any, **kwargs: Any) -> Derived:
     """Raises what the call would raise."""
-    with torch.no_grad():
-        result = target(*map_aggregate(args, value), **map_aggregate(kwargs, value))
+    values = map_aggregate(args, value)
+    mode = next((item.fake_mode for item in values if isinstance(item, FakeTensor)), contextlib.nullcontext())
+    with torch.no_grad(), mode, as_dynamo_traces():
+        result = target(*values, **map_aggregate(kwargs, value))
     return Derived(target, args, kwargs, result)
 
 
@@ -56,6 +60,20 @@ def accumulating(item: Any) -> torch.dtype:
 def per_channel(vector: Any, rank: int) -> Derived:
     """A vector that broadcasts along dim 1 of a tensor of this rank."""
     return derive(aten.reshape.default, vector, [-1] + [1] * (rank - 2))
+
+
+def permuted(item: Any, order: list[int]) -> Any:
+    """A tensor of lower rank first gets the dims that broadcasting would give it."""
+    if order == sorted(order):
+        return item
+    while value(item).dim() < len(order):
+        item = derive(aten.unsqueeze.default, item, 0)
+    return derive(aten.permute.default, item, order)
+
+
+def size(item: Any, dim: int) -> Any:
+    n = value(item).shape[dim]
+    return n if isinstance(n, int) else derive(aten.sym_size.int, item, dim % value(item).dim())
 
 
 def parts(item: Any) -> Iterator[Node | Derived]:
@@ -82,7 +100,7 @@ def emit(item: Any, like: Node, known: dict[Any, Node]) -> Any:
 
     def one(part: Any) -> Any:
         if isinstance(part, Derived) and part not in known:
-            args, kwargs = emit(part.args, like, known), emit(part.kwargs, like, known)
+            args, kwargs, _ = emit((part.args, part.kwargs, part.after), like, known)
             known[part] = add_call(like.graph, part.target, args, kwargs, like, part.value)
         return known.get(part, part) if isinstance(part, (Node, Derived)) else part
 
@@ -95,6 +113,12 @@ def is_float_tensor(item: Any) -> bool:
 
 def is_number(item: Any) -> bool:
     return isinstance(value(item), (int, float, torch.SymFloat))
+
+
+def constant(n: Any) -> int | None:
+    """A size or stride that cannot vary."""
+    example = example_of(n)
+    return example if example is not None and statically_known_true(n == example) else None
 
 
 def equals(item: Any, number: float) -> bool:
@@ -138,7 +162,7 @@ def numel(item: Any) -> int:
 
 
 def is_small(operand: Any, beside: Any) -> bool:
-    return is_float_tensor(operand) and numel(operand) * _SMALL <= numel(beside)
+    return is_float_tensor(operand) and numel(operand) * SMALL <= numel(beside)
 
 
 def dim_order(item: Any) -> list[int]:

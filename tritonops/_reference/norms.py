@@ -63,8 +63,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) ->
     return torch.cat([head.flatten(-2), x[..., size:]], -1)
 
 
-def channel_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return layer_norm(x.movedim(1, -1), x.shape[1:2], weight, bias, eps).movedim(-1, 1)
+def channel_layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, uncentred: bool = False
+) -> Tensor:
+    rows = (F.rms_norm if uncentred else F.layer_norm)(x.movedim(1, -1), x.shape[1:2], eps=eps)
+    return affine(rows, weight, bias).movedim(-1, 1)
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

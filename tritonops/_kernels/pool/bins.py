@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..._core.activation import parse_activation
 from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
 from ..._core.schedule import Config, Schedule
 from ..common.axes import number
@@ -32,6 +33,7 @@ _COARSE = tuple(3 * n for n in _DOUBLING)
 _FINE = (4, 8, 12, 16, *_COARSE[3:])  # where a load brings one element, a masked one costs as much as a real one
 _SATURATING = 4 / 7  # an estimate of the share of multiprocessors that can draw all that memory gives
 _LAUNCH_BYTES = 80_000  # and of what one reads in the time of a second launch
+_PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu", "clamp")
 _REGISTERS = 128
 _MOST_PARTS = 65535  # of a grid's second axis
 _SCRATCH_BYTES = 1 << 19
@@ -185,7 +187,7 @@ class Bins(Job):
         team = min(self._wanted_team, _MOST_THREADS // across)
         config = self._config(team, self._unroll, max(4, team * across // 32), waves=0)
         programs = self._programs(config)
-        busiest = cdiv(programs, multiprocessors) * self.nbytes // programs
+        busiest = cdiv(programs, multiprocessors) * self.nbytes // programs * self._slowness
         if busiest <= self.nbytes / (_SATURATING * multiprocessors) + _LAUNCH_BYTES:
             return config
         return self._config(self._wanted_team, self._unroll, 4, waves=8)
@@ -285,6 +287,12 @@ class Bins(Job):
         if sum(axis.pooled for axis in self.axes) == 1:
             return _DOUBLING
         return _COARSE if self.width > 1 else _FINE[:3] + _FINE[4:] if i else _FINE
+
+    @property
+    def _slowness(self) -> float:
+        """Of one multiprocessor's reading. Alone, it has too few warps to hide a prologue's arithmetic."""
+        activation, _ = parse_activation(self.reducer.pre_activation)
+        return 1 if activation is None else 1.3 if activation in _PIECEWISE_LINEAR else 2
 
     @property
     def _teams(self) -> int:

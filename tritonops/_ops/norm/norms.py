@@ -127,24 +127,35 @@ def group_norm(
     return fused.call(formatted_like(input), lower, lambda s: reference.group_norm(s, num_groups, weight, bias, eps))
 
 
+class OverChannels(Fused, total=False):
+    uncentred: bool
+
+
 @operator(Facts("row norms", Sharding(lambda _, rank: [1], by_channel=True), autocast=autocast_to_float32))
 def channel_layer_norm(
     input: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-6,
-    **keywords: Unpack[Fused],
+    **keywords: Unpack[OverChannels],
 ) -> Call:
-    """Layer norm over dim 1 at each position ("LayerNorm2d"), with fusions, in the input's own layout."""
-    fused = Fusions(input, keywords)
+    """Layer norm over dim 1 at each position ("LayerNorm2d"), with fusions, in the input's own layout.
+
+    `uncentred` leaves the mean in, which makes it an RMS norm.
+    """
+    fused, uncentred = Fusions(input, keywords), keywords.get("uncentred", False)
     require_rank(input, 2)
     require_shape(input.shape[1:2], weight=weight, bias=bias)
 
     def lower(views: Views) -> Problem:
         operands = fused.operands(views) | along(views, [1], weight="weight", bias="bias")
-        return reduction(operands, fused.formula(Formula(eps=eps)), [1], fixed=[1])
+        formula = Formula("square" if uncentred else "centred", eps=eps)
+        return reduction(operands, fused.formula(formula), [1], fixed=[1])
 
-    return fused.call(formatted_like(input), lower, lambda s: reference.channel_layer_norm(s, weight, bias, eps))
+    def norm(s: Tensor) -> Tensor:
+        return reference.channel_layer_norm(s, weight, bias, eps, uncentred)
+
+    return fused.call(formatted_like(input), lower, norm)
 
 
 def model_dims(input: Tensor) -> list[int]:

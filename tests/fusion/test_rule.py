@@ -1,0 +1,147 @@
+"""What the backend takes from Inductor and what it leaves. Tensors have real models' sizes, so nothing is run."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusion_support import Function
+from support import DEVICE
+from torch import nn
+
+import tritonops
+from tritonops._fusion import graphs
+
+HALF = torch.bfloat16
+NEIGHBOURS = "Inductor fuses it with its neighbours, which saves a pass or a launch"
+AS_FAST = "Inductor's kernel is about as fast, and costs the host less"
+
+
+class Decided(BaseException):
+    pass
+
+
+def decide(function, *args, dynamic=False, **settings):
+    """The chains that are taken, and the reasons for which other ops are left."""
+
+    def backend(graph, _):
+        inductors = {"optimizes_layout": True} | settings
+        raise Decided(graphs.rewrite_module(graph, graphs.Settings(False, frozenset(), only_gains=True, **inductors)))
+
+    torch.compiler.reset()
+    with pytest.raises(Decided) as decided:
+        torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
+    report = decided.value.args[0]
+    return [entry.kind for entry in report.swapped], [entry.outcome for entry in report.left]
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=HALF, device=DEVICE)
+
+
+def image(*shape):
+    return torch.empty(shape, dtype=HALF, device=DEVICE, memory_format=torch.channels_last)
+
+
+def layers(*modules):
+    return nn.Sequential(*modules).to(DEVICE, HALF).eval()
+
+
+def stem(*pool):
+    return layers(nn.Conv2d(8, 64, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU(), *pool)
+
+
+def rms(x):
+    return F.rms_norm(x, x.shape[-1:])
+
+
+def test_batch_norm_is_taken_only_with_a_pool():
+    x = image(16, 8, 112, 112)
+    assert decide(stem(), x) == ([], [AS_FAST])
+    assert decide(stem(nn.MaxPool2d(3, 2, 1)), x) == (["batch_norm + relu + max_pool2d"], [])
+
+
+def test_what_freezing_folds_is_left():
+    taken, left = decide(stem(nn.MaxPool2d(3, 2, 1)), image(16, 8, 112, 112), freezes=True)
+    assert "freezing folds it into the convolution" in left and not any("batch_norm" in chain for chain in taken)
+
+
+def test_a_small_call_does_not_pay_for_the_hosts_time():
+    model = layers(nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, 8, 1))
+    assert decide(model, image(1, 128, 192, 192)) == (["group_norm + silu"], [])
+    assert decide(model, image(1, 128, 8, 8)) == ([], [AS_FAST])
+
+
+def test_an_image_of_varying_size_is_judged_as_a_large_one():
+    model = layers(nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, 8, 1))
+    assert decide(model, image(2, 128, 48, 40), dynamic=True)[0] == ["group_norm + silu"]
+
+
+def test_rows_that_may_become_few_have_to_gain_more():
+    def modulated(x, scale):
+        return F.layer_norm(x, x.shape[-1:]) * (1 + scale)
+
+    assert decide(modulated, empty(2, 1024, 3072), empty(2, 1, 3072))[0] == ["layer_norm + mul"]
+    assert decide(modulated, empty(2, 300, 3072), empty(2, 1, 3072), dynamic=True)[0] == []
+
+
+def test_the_layout_that_inductor_will_choose_counts():
+    model, x = layers(nn.Conv2d(8, 256, 1), nn.GroupNorm(32, 256), nn.Conv2d(256, 8, 1)), empty(16, 8, 32, 32)
+    assert decide(model, x)[0] == ["group_norm"]
+    assert decide(layers(nn.GroupNorm(32, 256), nn.Conv2d(256, 8, 1)), empty(64, 256, 8, 8))[0] == []
+
+
+def test_a_norm_is_left_where_it_would_split_a_pass():
+    x = empty(4096, 3072)
+    assert decide(lambda x: F.layer_norm(x, (3072,)), x)[0] == ["layer_norm"]
+    assert decide(lambda x: F.layer_norm(x.clamp(min=0) * x, (3072,)).abs(), x) == ([], [NEIGHBOURS])
+    ids = torch.zeros(4096, dtype=torch.long, device=DEVICE)
+    assert decide(lambda ids, table: rms(F.embedding(ids, table)), ids, x) == ([], [NEIGHBOURS])
+
+
+def test_a_patched_model_is_judged_as_the_plain_one():
+    for model, x in [(stem(), image(16, 8, 112, 112)), (stem(nn.MaxPool2d(3, 2, 1)), image(16, 8, 112, 112))]:
+        plain = decide(model, x)
+        assert tritonops.patch(model).swapped and decide(model, x) == plain
+
+
+def rotated(y, cos, sin):
+    return y * cos + torch.cat((-y[..., 64:], y[..., :64]), -1) * sin
+
+
+def attention_layers(x, weight, angles, count):
+    cos, sin = angles.cos().to(HALF), angles.sin().to(HALF)
+    for _ in range(count):
+        x = rotated(rms(F.linear(x, weight).unflatten(-1, (-1, 128))), cos, sin).flatten(-2)
+    return x
+
+
+@pytest.mark.parametrize(("tokens", "count", "taken"), [(1024, 2, 1), (1024, 24, 1), (8, 2, 0)])
+def test_one_rotation_is_taken_to_have_the_angles_stored(tokens, count, taken):
+    """Inductor would compute cosines and sines again for each head of each layer. From a table it is as fast."""
+    chains, left = decide(
+        attention_layers, empty(tokens, 4096), empty(4096, 4096), empty(tokens, 1, 128).float(), count
+    )
+    assert chains == ["rms_norm + rotation"] * taken and len(left) == count - taken
+
+
+def test_a_rotation_is_taken_where_it_spares_a_concatenation():
+    image, text, tables = empty(1, 1024, 24, 128), empty(1, 256, 24, 128), empty(2, 1280, 1, 128)
+    assert decide(lambda x, t: rotated(rms(x), *t[:, :1024]), image, tables) == ([], [AS_FAST])
+
+    def joint(x, y, tables, w, v):
+        return rotated(torch.cat([rms(y) * w, rms(x) * v], 1), *tables)
+
+    assert decide(joint, image, text, tables, empty(128), empty(128)) == (["rms_norm + rotation"] * 2, [])
+
+
+def test_a_gate_is_left_whether_written_out_or_called():
+    x, gate = empty(1024, 4096), empty(1024, 4096)
+    assert decide(lambda x, gate: rms(x) * F.silu(gate), x, gate) == ([], [AS_FAST])
+    assert decide(Function(tritonops.gated_rms_norm), x, gate) == ([], [AS_FAST])
+
+
+def test_all_is_taken_where_nothing_fuses_afterwards_or_bits_must_not_vary():
+    assert [tritonops.Backend(compiler=name).replace for name in ("inductor", "eager")] == ["gains", "all"]
+    backend = tritonops.Backend(compiler="eager", replace="gains")
+    with tritonops.batch_invariant():
+        torch.compile(rms, backend=backend)(torch.ones(2, 8, device=DEVICE))
+    assert [entry.kind for entry in backend.report.swapped] == ["rms_norm"]
