@@ -217,6 +217,7 @@ OPERANDS = [
     ),
     Case("both in place", lambda: into_both("rms_norm", randn(4, 96, dtype=BF16), [96], return_sum=True)),
     Case("both in place, split", lambda: into_both("group_norm", randn(1, 2, 200, 200), 1, pre_bias=randn(2, 1, 1))),
+    Case("moments of everything", lambda: call("moments", randn(70000), 0)),
     Case("sum over the input", lambda: call("layer_norm", x := randn(4, 20), [20], pre_mul=randn(20), sum_out=x)),
     Case("sliced sum", lambda: call("standardize", randn(4, 20), pre_bias=randn(20), sum_out=sliced(randn(4, 20)))),
     Case(

@@ -3,10 +3,8 @@
 import re
 
 import pytest
-import triton
 
 from tritonops._core.target import TARGETS
-from tritonops._testing.machine_code import _run
 from tritonops._tuning import workloads
 from tritonops._tuning.compiler import Compiler
 
@@ -30,7 +28,7 @@ def compiled(compiler, name, **knobs):
 def waits(code):
     """The longest chain of loads in which each is issued only after the one before has been used."""
     arrives, now = {}, 0
-    for opcode, operands in INSTRUCTION.findall(_run(triton.knobs.nvidia.nvdisasm.path, "-c", code.source)):
+    for opcode, operands in INSTRUCTION.findall(code.listing):
         registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
         is_load = opcode.startswith("LDG.")
         now = max([now, *(arrives.pop(register, 0) for register in registers[is_load:])])

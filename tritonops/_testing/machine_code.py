@@ -47,13 +47,17 @@ class Code:
         registers, spilled = (int(re.findall(pattern, usage)[0]) for pattern in patterns)
         return cls(registers, spilled, metadata.shared, metadata.num_warps * metadata.target.warp_size, source)
 
+    @property
+    def listing(self) -> str:
+        if isinstance(self.source, str):
+            return self.source
+        return _run(triton.knobs.nvidia.nvdisasm.path, "-c", self.source)
+
     @functools.cached_property
     def opcodes(self) -> Counter[str]:
         """As written, so a loop's body counts once. Disassembled on first use, which tuning never comes to."""
-        if isinstance(self.source, str):
-            return Counter(_AMDGCN_OPCODE.findall(self.source))
-        listing = _run(triton.knobs.nvidia.nvdisasm.path, "-c", self.source)
-        return Counter(opcode for opcode in _SASS_OPCODE.findall(listing) if opcode != "NOP")
+        pattern = _AMDGCN_OPCODE if isinstance(self.source, str) else _SASS_OPCODE
+        return Counter(opcode for opcode in pattern.findall(self.listing) if opcode != "NOP")
 
     @property
     def instructions(self) -> int:

@@ -38,9 +38,10 @@ def apply_tiles(
     first = place(tiling, program)
     tiles = stacked(tiling, first)
 
-    await_previous(tiling.DEPENDENT & (not FOLLOWS))  # a first pass has waited for whatever wrote the input
+    IS_READY: tl.constexpr = FOLLOWS & (tensors.early_sum is None)  # a first pass has waited for the input's writer
+    await_previous(tiling.DEPENDENT & (not IS_READY))
     inputs = [read(tensors, tiling, tile, LAST_USE=FOLLOWS) for tile in tiles]
-    await_previous(tiling.DEPENDENT & FOLLOWS)
+    await_previous(tiling.DEPENDENT & IS_READY)
     parameters = [fetch(tensors, tiling, tile) for tile in tiles]  # what is the same for every tile is loaded once
     centre, scale = 0.0, 1.0
     if merge is not None:

@@ -135,7 +135,7 @@ class Partials:
             space = space.adding("group", space.views["x"], space.group_strides())
         groups, dtype, roles = extent(space.kept), formula.compute_dtype(space), PARTIALS[not formula.has_centre :]
         # As an operand, the numbering lets dims be joined only where the partial results allow it too.
-        numbered, target = space.only([*INPUTS, "group"]), schedule.target
+        numbered, target = space.only([*INPUTS, "early_sum", "group"]), schedule.target
         batch, rows, cols = _axes(numbered, split, target)
         width, length, step = extent(dim for dim in rows if dim.reduced), extent(cols), split.cols * _CHUNKS
         wanted = cdiv(split.waves * target.multiprocessors * slabs, extent(batch) * cdiv(extent(rows), split.rows))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..._core.fused import EPILOGUE, PROLOGUE
 from ..._core.geometry import cdiv
 from ..._core.schedule import Config, Schedule
 from ..._core.target import Target
@@ -44,7 +45,7 @@ class TwoPasses:
     def slab_heuristic(self, target: Target) -> Config | None:
         """None where slabs save less than their launches cost."""
         reused = int(_REUSED * target.l2_bytes)
-        saved = self._read_bytes * (1 - reused / (self._read_bytes + self._passing_bytes))  # a split finds the rest
+        saved = self._reread_bytes * (1 - reused / (self._read_bytes + self._passing_bytes))  # a split finds the rest
         if "y" not in self.space.views or saved < _LAUNCH_BYTES:
             return None
         if target.single_pass:  # several slabs are under way at once
@@ -84,18 +85,37 @@ class TwoPasses:
             return slabs.launch(
                 partials, passes.applying, terms, passes.merge, per_slab, bool(config["tickets"]), schedule
             )
-        schedule.reread_bytes = self._read_bytes
+        schedule.reread_bytes = self._reread_bytes
         partials.launch(schedule)
         if passes.merge:
             return apply.launch(passes.applying, terms, cut, schedule, passes.merge)
         space = self._with_statistics(partials.space, schedule)
         (response.launch_merge if formula.channels else moments.launch_merge)(partials, space, schedule)
         unused = (*PARTIALS, "running_mean", "running_var")
-        return apply.launch(apply.layout(space.only(space.views.keys() - unused), cut), terms, cut, schedule)
+        return apply.launch(_second_pass(space.only(space.views.keys() - unused), cut), terms, cut, schedule)
 
     @property
     def _read_bytes(self) -> int:
         return sum(self.space.views[role].nbytes for role in INPUTS if role in self.space.views)
+
+    @property
+    def _hands_on_sum(self) -> bool:
+        """Whether a split's first pass stores the sum, so that the second reads one tensor in place of several."""
+        views = self.space.views
+
+        def lies_like_input(role: str) -> bool:
+            return role in views and all(dim.strides[role] == dim.strides["x"] for dim in self.space.dims)
+
+        return (
+            lies_like_input("sum")
+            and views["sum"].dtype == views["x"].dtype
+            and any(map(lies_like_input, PROLOGUE))
+            and not any(map(lies_like_input, EPILOGUE))  # `sum_out` may be one of these, which are read later
+        )
+
+    @property
+    def _reread_bytes(self) -> int:
+        return self.space.views["sum"].nbytes if self._hands_on_sum else self._read_bytes
 
     @property
     def _passing_bytes(self) -> int:
@@ -146,12 +166,15 @@ class TwoPasses:
         return fitting if fitting < count else 0
 
     def _passes(self, config: Config, schedule: Schedule) -> _Passes:
-        partials = moments.Partials.of(self.space, self.formula, _split_of(config), schedule, self._slabs(config))
-        applying = apply.layout(partials.space, _cut_of(config))
+        space = self.space
+        if config.algorithm == "split" and self._hands_on_sum:
+            space = space.adding("early_sum", space.views["sum"], [dim.strides["sum"] for dim in space.dims])
+        partials = moments.Partials.of(space, self.formula, _split_of(config), schedule, self._slabs(config))
+        applying = _second_pass(partials.space, _cut_of(config))
         may_merge = config["fuse"] and partials.space.views.keys().isdisjoint(STATISTICS)
         merge = merged.plan(applying, self.formula, partials.parts) if may_merge else None
         if merge and merge.GROUPS.value:
-            applying = apply.layout(self._with_statistics(partials.space, schedule), _cut_of(config))
+            applying = _second_pass(self._with_statistics(partials.space, schedule), _cut_of(config))
         return _Passes(partials, applying, merge)
 
     def _with_statistics(self, space: Space, schedule: Schedule) -> Space:
@@ -161,6 +184,13 @@ class TwoPasses:
                 buffer = schedule.allocate((extent(space.kept),), self.formula.compute_dtype(space))
                 space = space.adding(role, buffer, [dim.strides["partial_spread"] for dim in space.dims])
         return space
+
+
+def _second_pass(space: Space, cut: apply.Cut) -> Layout:
+    if "early_sum" in space.views:
+        space = space.only(space.views.keys() - {*PROLOGUE, "sum"})
+        space = replace(space, views={**space.views, "x": space.views["early_sum"]})
+    return apply.layout(space, cut)
 
 
 def _with_cut(config: Config, cut: apply.Cut) -> Config:

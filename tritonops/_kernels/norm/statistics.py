@@ -142,7 +142,10 @@ def read_all(tensors: Operands, tiling: Tiling, formula: Terms, tiles: tl.tuple,
     inputs = [read(tensors, tiling, tile) for tile in tiles]
     if FENCED:
         issue_loads()
-    return [prologue(tensors, tiling, formula, each) for each in inputs]
+    sums = [prologue(tensors, tiling, formula, each) for each in inputs]
+    for k in tl.static_range(len(tiles)):
+        store(tensors.early_sum, tiling.strides.early_sum, tiling, tiles[k], sums[k])
+    return sums
 
 
 @triton.jit

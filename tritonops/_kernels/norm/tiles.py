@@ -19,7 +19,7 @@ from ..common.axes import whole, within
 # The roles of a kernel's tensors. `centre` and `spread` are the statistics: a mean and a variance, or their like.
 INPUTS = ("x", *PROLOGUE)
 PARAMETERS = ("weight", "bias", *EPILOGUE)
-RESULTS = ("y", "sum")
+RESULTS = ("y", "sum", "early_sum")  # the last is the sum, where a first pass stores it for the second to read
 PARTIALS = ("partial_centre", "partial_spread")
 STATISTICS = ("centre", "spread", "running_mean", "running_var")
 ANGLES = ("cos", "sin")
