@@ -102,6 +102,17 @@ def test_a_hook_is_seen(kind, everywhere):
     assert not _compat.has_forward_hooks(module)
 
 
+def test_a_module_shows_all_that_it_registered():
+    norm = torch.nn.InstanceNorm2d(3, affine=True)
+    norm.register_module("act", None)
+    assert list(_compat.submodules(norm)) == ["act"] and _compat.own_tensors(norm)["running_mean"] is None
+    found = [_compat.attribute(norm, name) for name in ("weight", "running_var", "eps", "gamma")]
+    assert found[0] is norm.weight and found[1:] == [None, norm.eps, _compat.ABSENT]
+    assert _compat.unbatched_rank(norm) == 3
+    with pytest.raises(ValueError, match="2D input"):
+        _compat.check_rank(norm, torch.ones(3, 3))
+
+
 def test_the_import_leaves_out_what_only_tools_need():
     script = "import sys, tritonops; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
@@ -111,7 +122,10 @@ def test_the_import_leaves_out_what_only_tools_need():
 
 def test_no_other_module_uses_a_private_name():
     root = Path(tritonops.__file__).parent
-    private = re.compile(r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import .*\b_[a-zA-Z]")
+    private = re.compile(
+        r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import .*\b_[a-zA-Z]"
+        r"|\._(parameters|buffers|modules)\b"
+    )
     found = [
         f"{path.relative_to(root)}: {line.strip()}"
         for path in root.rglob("*.py")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from torch.fx import _symbolic_trace
 from triton.runtime import driver
 
 T = TypeVar("T")
+ABSENT = "<no such attribute>"
 
 # Every eager call asks these. Their public forms, where there are any, are Python wrappers at several times the cost.
 any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -38,6 +39,33 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Its own, or those for all modules. Hooks can be registered in public, but not listed."""
     everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
     return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
+
+
+def attribute(module: Any, name: str) -> Any:
+    """`getattr`, which reaches a parameter only after a failed lookup and so takes several times as long."""
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._buffers[name] if name in module._buffers else getattr(module, name, ABSENT)
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Parameters and buffers. The public lists leave out those that are None, and second names."""
+    return {**module._parameters, **module._buffers}
+
+
+def submodules(module: torch.nn.Module) -> Collection[str]:
+    """Their names, likewise."""
+    return module._modules
+
+
+def check_rank(norm: Any, input: torch.Tensor) -> None:
+    """As torch's batch and instance norm modules do, with their own message."""
+    norm._check_input_dim(input)
+
+
+def unbatched_rank(instance_norm: Any) -> int:
+    """Nothing public tells the 1d, 2d and 3d modules' subclasses apart."""
+    return instance_norm._get_no_batch_dim()
 
 
 def current_trace() -> Any:
@@ -77,7 +105,6 @@ def schema_of(overload: Any) -> torch.FunctionSchema:
 OpOverload = torch._ops.OpOverload
 FakeTensor = torch._subclasses.FakeTensor
 NN_BUILTINS = torch._C._nn  # what Dynamo records for `F.linear`, `F.gelu` and others
-are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 tree_leaves = torch.utils._pytree.tree_leaves
 
 

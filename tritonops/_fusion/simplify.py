@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._compat import are_functorch_transforms_active
+from .._compat import in_functorch_transform
 from . import nodes
 from .nodes import argument, name_of
 from .values import equals, is_float_tensor, same_shape, value
@@ -48,7 +48,7 @@ def _is_leftover(node: Node) -> bool:
 
     So is the empty call by which a patched module learns its dtype.
     """
-    if node.target in (getattr, are_functorch_transforms_active):
+    if node.target in (getattr, in_functorch_transform):
         return True
     if name_of(node) == "_assert_tensor_metadata":
         return node.all_input_nodes[0].op != "placeholder"

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._compat import attribute, check_rank, unbatched_rank
 from .._integration.definition import Definition
 from .._integration.operator import OPERATORS
 from .layers import products  # noqa: F401  # importing these defines the ops that modules call
 from .norm import lrn, norms, response, tracked  # noqa: F401
 from .pool import adaptive, sliding, unpooling  # noqa: F401
 
-ABSENT = "<no such attribute>"
 TENSORS = ("running_mean", "running_var", "weight", "bias")  # all that torch's modules hand to an op
 
 
@@ -35,20 +35,13 @@ def own_copy(forward: Any, cls: type) -> Any:
     return copy
 
 
-def attribute(module: Any, name: str) -> Any:
-    """`getattr`, which reaches a parameter only after a failed lookup and so takes several times as long."""
-    if name in module._parameters:
-        return module._parameters[name]
-    return module._buffers[name] if name in module._buffers else getattr(module, name, ABSENT)
-
-
 def by_signature(op: str, names: Sequence[str], m: Any, input: Tensor, **fused: Any) -> Any:
     """Most of torch's modules keep each argument of their function in an attribute of the same name."""
     return kernel(op)(input, *[attribute(m, name) for name in names], **fused)
 
 
 def batch_norm(m: Any, input: Tensor, **fused: Any) -> Any:
-    m._check_input_dim(input)
+    check_rank(m, input)
     mean, var, weight, bias = [attribute(m, name) for name in TENSORS]
     momentum = m.momentum or 0.0
     batches = m.num_batches_tracked if m.training and m.track_running_stats else None
@@ -64,8 +57,8 @@ def batch_norm(m: Any, input: Tensor, **fused: Any) -> Any:
 
 
 def instance_norm(m: Any, input: Tensor, **fused: Any) -> Any:
-    m._check_input_dim(input)
-    if input.dim() == m._get_no_batch_dim():
+    check_rank(m, input)
+    if input.dim() == unbatched_rank(m):
         result = instance_norm(m, input.unsqueeze(0), **fused)
         return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
     if m.affine and input.shape[1] != m.num_features:

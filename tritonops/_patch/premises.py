@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import runs_at_trace_time
-from .._ops.forwards import ABSENT, attribute
+from .._compat import ABSENT, attribute, runs_at_trace_time
 
 PLAIN = (bool, int, float, str, type(None))
 

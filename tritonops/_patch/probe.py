@@ -22,8 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._compat import ABSENT, attribute, own_tensors, submodules
 from .._integration.operator import OPERATORS
-from .._ops.forwards import ABSENT, attribute
 from . import code, layouts, tails
 from .premises import PLAIN, Premises, Unverified
 from .recipes import LAYOUTS, STATISTICS, Formula, Gating, Variant
@@ -49,17 +49,17 @@ _TOLERANCE = 2e-5  # of the largest value: float32 rounding, with room for a lon
 def fingerprint(module: nn.Module) -> str:
     """All that `identify` can see of a module, apart from its class."""
     shapes = {name: tensor.shape for name, tensor in _tensors(module).items()}
-    return repr((_settings(module), sorted(vars(module)), shapes, list(module._modules)))
+    return repr((_settings(module), sorted(vars(module)), shapes, list(submodules(module))))
 
 
 def identify(module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) -> Variant:
     premises = code.premises_of(cls, _settings(module))
     _, *rest = inspect.signature(cls.forward).parameters.values()
     needed = [p for p in rest[1:] if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    second = [p for p in rest[1:2] if p.kind == p.POSITIONAL_OR_KEYWORD and not module._modules]  # may be a gate
+    second = [p for p in rest[1:2] if p.kind == p.POSITIONAL_OR_KEYWORD and not submodules(module)]  # may be a gate
     if not rest or any(p not in second for p in needed):
         raise Unverified("its forward takes more than an input and a gate")
-    if module._modules and set(module._modules) != {"drop", "act"}:
+    if submodules(module) and set(submodules(module)) != {"drop", "act"}:
         raise Unverified("it has submodules")
     if getattr(module, "_fast_norm", False):
         raise Unverified("timm's fast norm gives it other dtypes under autocast")
@@ -86,13 +86,13 @@ def identify(module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) 
     if (formula.op, formula.axis) == ("layer_norm", 1) and layout != "channels_last":
         formula = Formula("channel_layer_norm", 1, formula.weight, formula.bias, formula.eps)
     channels, tensors = probe.channels if probe.is_sized else None, tuple(probe.tensors)
-    tail = bool(module._modules)
+    tail = bool(submodules(module))
     return Variant(formula, layout, ranks, tail, in_training, keep_channels_last, premises, channels, tensors)
 
 
 def _with_attributes(premises: Premises, module: nn.Module, read: set[Any]) -> Premises:
     """`training`, `drop` and `act` are free to change: the recipe follows them."""
-    names = sorted(read - {"training", *module._modules, *dict(premises.methods)})
+    names = sorted(read - {"training", *submodules(module), *dict(premises.methods)})
     values = {name: attribute(module, name) for name in names}
     settings = tuple((name, copy.copy(value)) for name, value in values.items() if not isinstance(value, Tensor))
     shapes = tuple((name, tuple(value.shape)) for name, value in values.items() if isinstance(value, Tensor))
@@ -108,7 +108,7 @@ def _isolated() -> Iterator[None]:
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
+    return {name: tensor for name, tensor in own_tensors(module).items() if tensor is not None}
 
 
 def _is_plain(value: Any) -> bool:
@@ -229,7 +229,7 @@ class _Probe:
                 ours = formula.run(SimpleNamespace(**state, _parameters={}, _buffers={}), _reference, x, *gates)
             except (RuntimeError, ValueError, TypeError, AttributeError):
                 return False
-            ours = state["act"](state["drop"](ours)) if self.module._modules else ours
+            ours = state["act"](state["drop"](ours)) if submodules(self.module) else ours
             if not (theirs - ours).abs().max() <= _TOLERANCE * ours.abs().max():
                 return False
         return True
@@ -284,13 +284,13 @@ class _Probe:
 
     def _state(self, scale: float = 1.0, training: bool = False, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
         """A stand-in's attributes."""
-        state = dict.fromkeys(self.module._parameters | self.module._buffers) | copy.deepcopy(self.settings)
+        state = dict.fromkeys(own_tensors(self.module)) | copy.deepcopy(self.settings)
         for name, tensor in self.tensors.items():
             values = self._randn(tensor.shape)
             if name == "running_var":
                 values = (values.square() + 0.5) * scale**2
             state[name] = (values * scale if name in (self.bias, "running_mean") else values).to(dtype)
-        return state | {"training": training} | ({"drop": _Drop(), "act": _Act()} if self.module._modules else {})
+        return state | {"training": training} | ({"drop": _Drop(), "act": _Act()} if submodules(self.module) else {})
 
     def _looking_up(self, methods: Collection[str]) -> Callable[[Any, str], Any]:
         """A stand-in's `__getattribute__`, which lets through only what a premise can follow."""

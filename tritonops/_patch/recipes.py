@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .._compat import attribute
 from .._core.activation import Activation
-from .._ops.forwards import FORWARDS, attribute, kernel
+from .._ops.forwards import FORWARDS, kernel
 from . import layouts, tails
 from .premises import Premises
 

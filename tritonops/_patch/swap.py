@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._compat import in_functorch_transform, is_jit_tracing
+from .._compat import attribute, in_functorch_transform, is_jit_tracing, submodules
 from .._ops.checks import FLOATS, surely
-from .._ops.forwards import attribute, own_copy
+from .._ops.forwards import own_copy
 from . import layouts
 from .choice import Chooser
 from .code import has_own_forward
@@ -68,7 +68,7 @@ def _make_subclass(original: Any) -> type[nn.Module]:
         if patch is None or (traced and is_exporting_onnx()):
             return original.forward(self, *args, **kwargs)
         recipe, x = patch.recipe, args[0] if args else None
-        if "parametrizations" in self._modules:  # reading such a weight can have side effects
+        if "parametrizations" in submodules(self):  # reading such a weight can have side effects
             reason: str | None = "it is parametrized"
         else:
             operands = [tensor for name in recipe.tensors if (tensor := attribute(self, name)) is not None]
