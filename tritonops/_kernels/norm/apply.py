@@ -40,7 +40,7 @@ def apply_tiles(
 
     IS_READY: tl.constexpr = FOLLOWS & (tensors.early_sum is None)  # a first pass has waited for the input's writer
     await_previous(tiling.DEPENDENT & (not IS_READY))
-    inputs = [read(tensors, tiling, tile, LAST_USE=FOLLOWS) for tile in tiles]
+    inputs = read(tensors, tiling, tiles, LAST_USE=FOLLOWS)
     await_previous(tiling.DEPENDENT & IS_READY)
     parameters = [fetch(tensors, tiling, tile) for tile in tiles]  # what is the same for every tile is loaded once
     centre, scale = 0.0, 1.0

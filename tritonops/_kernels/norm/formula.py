@@ -120,14 +120,18 @@ class Terms(NamedTuple):
 
 
 @triton.jit
-def read(tensors: Operands, tiling: Tiling, tile: Tile, LAST_USE: tl.constexpr = False) -> Inputs:
-    """What `prologue` needs from memory. Loads are apart from arithmetic so that all can be in flight at once."""
-    return Inputs(
-        load(tensors.x, tiling.strides.x, tiling, tile, LAST_USE),
-        load(tensors.pre_bias, tiling.strides.pre_bias, tiling, tile),
-        load(tensors.pre_mul, tiling.strides.pre_mul, tiling, tile),
-        load(tensors.pre_add, tiling.strides.pre_add, tiling, tile),
-    )
+def read(tensors: Operands, tiling: Tiling, tiles: tl.tuple, LAST_USE: tl.constexpr = False) -> tl.tuple:
+    """What `prologue` needs for each tile. Loads are apart from arithmetic so that all can be in flight at once."""
+    inputs = ()
+    for k in tl.static_range(len(tiles)):
+        each = Inputs(
+            load(tensors.x, tiling.strides.x, tiling, tiles[k], LAST_USE),
+            load(tensors.pre_bias, tiling.strides.pre_bias, tiling, tiles[k]),
+            load(tensors.pre_mul, tiling.strides.pre_mul, tiling, tiles[k]),
+            load(tensors.pre_add, tiling.strides.pre_add, tiling, tiles[k]),
+        )
+        inputs += (each,)
+    return inputs
 
 
 @triton.jit

@@ -40,7 +40,7 @@ def tritonops_norm_resident(
     tiles = side_by_side(tiling, first, 0, tiling.RAGGED) if turn is None else by_pieces(tiling, first, 0, turn)
     await_previous(tiling.DEPENDENT)
 
-    inputs, parameters = [read(tensors, tiling, tile) for tile in tiles], ()
+    inputs, parameters = read(tensors, tiling, tiles), ()
     for k in tl.static_range(AHEAD):
         parameters += (fetch(tensors, tiling, tiles[k]),)
     scales = load(tensors.static_scale, tiling.strides.static_scale, tiling, first)

@@ -139,7 +139,7 @@ def _merge(count: tl.tensor, centre: tl.tensor, total: tl.tensor, formula: Terms
 @triton.jit
 def read_all(tensors: Operands, tiling: Tiling, formula: Terms, tiles: tl.tuple, FENCED: tl.constexpr) -> tl.tuple:
     """The prologue of several tiles."""
-    inputs = [read(tensors, tiling, tile) for tile in tiles]
+    inputs = read(tensors, tiling, tiles)
     if FENCED:
         issue_loads()
     sums = [prologue(tensors, tiling, formula, each) for each in inputs]

@@ -69,7 +69,7 @@ def _normalized(
     STAGES: tl.constexpr, LAST_USE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The prologue and the epilogue of one step's tiles: all at once, since no load may pass a store."""
-    inputs = [read(tensors, tiling, tile, LAST_USE) for tile in tiles]
+    inputs = read(tensors, tiling, tiles, LAST_USE)
     parameters = [fetch(tensors, tiling, tile) for tile in tiles]
     if STAGES == 1:
         issue_loads()
