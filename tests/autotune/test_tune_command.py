@@ -215,6 +215,7 @@ with tritonops.tuning():
 """
 
 
+@pytest.mark.exhaustive
 def test_a_winner_found_by_an_unguarded_script_changes_another_processs_plan(tmp_path):
     """With real compiling and measuring processes, which must not run the script again."""
     request = workload().request(target=TARGET)

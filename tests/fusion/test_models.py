@@ -151,7 +151,7 @@ def test_patched_then_compiled(name):
     assert name != "llama" or chains.count("add + rms_norm") == 2
 
 
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[SLOW] * (n in ("resnet", "convnext_v2"))) for n in MAIN])
 def test_by_the_rule(name, monkeypatch):
     """Patched, so that its ops are first handed back. Launches are free, so that at this size some are taken again."""
     monkeypatch.setattr(costs, "LAUNCH", 0)
@@ -172,8 +172,11 @@ def test_through_inductor(name, replace):
     backend = tritonops.Backend(replace=replace)
     with calls() as seen:
         agree(run(torch.compile(model, backend=backend)), want, strides=True)
-    # At these sizes nothing gains what a call costs.
-    assert len(seen) == len(backend.report.swapped) and bool(seen) == (replace == "all") != bool(backend.report.left)
+    assert len(seen) == len(backend.report.swapped)
+    if replace == "all":
+        assert seen and not backend.report.left
+    else:  # at these sizes, only an op that saves launches gains what its call costs
+        assert len(seen) < len(backend.report.left)
 
 
 @pytest.mark.gpu

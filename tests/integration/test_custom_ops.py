@@ -13,6 +13,11 @@ import tritonops
 from tritonops._integration.operator import OPERATORS
 
 every_op = pytest.mark.parametrize("op", sorted(FIRST_OF_OP))
+# Tracing is slow, and a pool's three ranks share one definition.
+every_traced_op = pytest.mark.parametrize(
+    "op",
+    [pytest.param(op, marks=[pytest.mark.exhaustive] * op.endswith(("1d", "3d"))) for op in sorted(FIRST_OF_OP)],
+)
 
 
 def randn(*shape, **options):
@@ -36,7 +41,7 @@ def test_released_schemas_are_kept():
     assert schemas == (Path(__file__).parent / "schemas.txt").read_text().splitlines()
 
 
-@every_op
+@every_traced_op
 def test_opcheck(op):
     subject = FIRST_OF_OP[op].build().copy()
     arguments = subject.request().arguments
@@ -62,7 +67,7 @@ def test_a_cached_dispatch_takes_new_tensors(op):
             assert_same(custom_op(arguments | {"out": torch.zeros_like(listed(wanted)[0])}), wanted)
 
 
-@every_op
+@every_traced_op
 def test_fullgraph_with_dynamic_shapes(op):
     subject = FIRST_OF_OP[op].build().copy()
     compiled = torch.compile(getattr(tritonops, op), fullgraph=True, dynamic=True, backend="aot_eager")

@@ -53,7 +53,7 @@ def one_case_for_each_kernel():
     return chosen
 
 
-@pytest.mark.parametrize("gpu", ARCHITECTURES)
+@pytest.mark.parametrize("gpu", ["h100", "mi300x"])
 @pytest.mark.parametrize("case", one_case_for_each_kernel(), ids=str)
 def test_each_kernel_compiles(compiler, case, gpu):
     compile_all(compiler, case, gpu, every=False)

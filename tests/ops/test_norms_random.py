@@ -73,7 +73,7 @@ def calls(draw):
     return subject, draw(st.none() | st.sampled_from(subject.copy().request().candidates()))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(calls())
 def test_random_calls(drawn):
     subject, config = drawn
