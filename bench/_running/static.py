@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from tritonops._core.schedule import Launch
 from tritonops._runtime.launch import compile_launch
 from tritonops._runtime.planning import Request
@@ -9,6 +11,10 @@ from tritonops._testing.machine_code import Code
 
 from .._judging.floor import floor_bytes
 from .._results.records import Kernel, Plan
+
+
+# The launches of a slabbed norm share one kernel, and disassembling it takes most of a second.
+_code_of = functools.lru_cache(maxsize=4)(Code.of)
 
 
 def plan_of(request: Request, l2_bytes: int) -> Plan:
@@ -34,7 +40,7 @@ def _input_bytes(request: Request) -> int:
 
 
 def _kernel(launch: Launch, shared_memory: int) -> Kernel:
-    code = Code.of(compile_launch(launch))
+    code = _code_of(compile_launch(launch))
     if code.shared_memory > shared_memory:
         raise RuntimeError(f"{launch.name} needs {code.shared_memory} bytes of shared memory, of {shared_memory}")
     loads = code.loads
