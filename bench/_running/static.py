@@ -12,7 +12,6 @@ from tritonops._testing.machine_code import Code
 from .._judging.floor import floor_bytes
 from .._results.records import Kernel, Plan
 
-
 # The launches of a slabbed norm share one kernel, and disassembling it takes most of a second.
 _code_of = functools.lru_cache(maxsize=4)(Code.of)
 
