@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonops._ops.norm.fusions import rms_eps
 from tritonops._runtime.planning import Arguments
 from tritonops._tuning.timing import duplicate
 from tritonops._tuning.workloads import TensorSpec, Workload
@@ -23,7 +24,6 @@ from .eager import Formula, NotApplicable
 PACKAGES = {VLLM: "vllm", FLASHINFER: "flashinfer"}
 
 _RESIDUAL = ("pre_add", "return_sum")
-_EPS = torch.finfo(torch.float32).eps
 
 
 def build(name: str, workload: Workload) -> Formula:
@@ -61,7 +61,7 @@ def _by_rows(workload: Workload, kernel: Formula) -> Formula:
 
     def call(input: Tensor, weight: Tensor, eps: float | None = None, pre_add: Any = None, **others: Any) -> Any:
         x, residual = (t if t is None else t.view(-1, input.shape[-1]) for t in (input, pre_add))
-        y, *scales = kernel(x, weight, _EPS if eps is None else eps, residual, **others)
+        y, *scales = kernel(x, weight, rms_eps(eps, input.dtype), residual, **others)
         scales = scales if "scale" in others else [each.view(shapes[1]) for each in scales]
         results = (y.view(input.shape), *scales, *[pre_add] * (pre_add is not None))
         return results if len(results) > 1 else results[0]
@@ -113,7 +113,7 @@ def _vllm_gated(workload: Workload) -> Formula | None:
     if not args.get("weight") or not args.keys() <= {"gate", "weight", "eps", "gate_first", "group_size"}:
         return None
     kernel = importlib.import_module("vllm.model_executor.layers.mamba.ops.layernorm_gated").rms_norm_gated
-    eps = _EPS if args.get("eps") is None else args["eps"]
+    eps = rms_eps(args.get("eps"), workload.input.dtype)
     options = eps, args.get("group_size"), not args.get("gate_first")
     return lambda input, gate, weight, **_: kernel(input, weight, None, gate, *options)
 
@@ -130,7 +130,7 @@ def _vllm_rotary(workload: Workload) -> Formula | None:
     if not by_token or args["weight"].shape not in ((width,), (heads, width)) or input.view.strides[-2:] != (width, 1):
         return None
     kernel = importlib.import_module("vllm._custom_ops").fused_qk_norm_rope
-    eps, is_neox = _EPS if args.get("eps") is None else args["eps"], not args.get("interleaved")
+    eps, is_neox = rms_eps(args.get("eps"), workload.input.dtype), not args.get("interleaved")
 
     def call(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, cache: Tensor, positions: Tensor, **_: Any) -> Tensor:
         counts = heads - 1, 1, qkv.shape[1] - heads
