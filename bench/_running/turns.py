@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tritonops._compat import inductor_benchmarker
+from tritonops._compat.inductor import inductor_benchmarker
 
 
 class Turns:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-from .._compat import chosen_driver
+from .._compat.triton import chosen_driver
 
 # Read once, as Triton does: `triton.jit` decides at import whether a kernel is compiled or interpreted.
 INTERPRETING: bool = triton.knobs.runtime.interpret

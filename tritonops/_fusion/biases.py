@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from .._compat import is_erased
+from .._compat.graphs import is_erased
 from . import nodes
 from .values import aten, cast, derive, emit, is_float_tensor, per_channel, unfit, value
 

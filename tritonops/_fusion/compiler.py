@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from .. import _compat
+from .._compat.graphs import program_with
+from .._compat.inductor import compiler_named
 from .._core.report import Report
 from .._integration.operator import OPERATORS
 from .._runtime.invariance import is_batch_invariant
@@ -47,7 +48,7 @@ class Backend:
     ) -> Callable[..., Any]:  # fmt: skip
         from . import graphs
 
-        compiler, config = _compat.compiler_named(self.compiler, mode, options)
+        compiler, config = compiler_named(self.compiler, mode, options)
         optimizes_layout, freezes = config.get("layout_optimization", False), config.get("freezing", False)
         only_gains = self.replace == "gains" and not is_batch_invariant()  # Inductor's kernels make no such promise
         settings = graphs.Settings(self.layers, self.skip, only_gains, optimizes_layout, freezes)
@@ -106,4 +107,4 @@ def rewrite(
     for spec, result in zip(signature.output_specs, module.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
         if isinstance(result, torch.fx.Node):
             spec.arg.name = result.name
-    return _compat.program_with(program, module, signature), report
+    return program_with(program, module, signature), report

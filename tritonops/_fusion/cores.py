@@ -9,7 +9,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import Node
 
-from .._compat import OpOverload, schema_of
+from .._compat.dispatch import schema_of
+from .._compat.graphs import OpOverload
 from .._integration.operator import OPERATORS
 from .._runtime.planning import Arguments
 from . import nodes

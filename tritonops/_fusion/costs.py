@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from .._compat import example_of
+from .._compat.graphs import example_of
 from .chains import Chain
 from .layouts import Layouts
 from .values import numel, sizes, value

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from .._compat import tree_leaves
+from .._compat.graphs import tree_leaves
 from .._core.report import Entry, Report
 from .._core.target import runs_kernels
 from . import biases, cores, gates, nodes, rotary, rule, strides

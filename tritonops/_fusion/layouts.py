@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from .._compat import example_of
+from .._compat.graphs import example_of
 from . import nodes
 from .nodes import name_of
 from .values import Derived, aliases, dim_order, numel, parts, sizes, unfit, value

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from .._compat import NN_BUILTINS, OpOverload, schema_of
+from .._compat.dispatch import schema_of
+from .._compat.graphs import NN_BUILTINS, OpOverload
 from .._core.activation import Activation
 from .._integration.operator import OPERATORS
 from .values import equals, is_float_tensor, is_number, value

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._compat import tree_leaves
+from .._compat.graphs import tree_leaves
 from . import costs, nodes
 from .chains import Chain
 from .costs import Work

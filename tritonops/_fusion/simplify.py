@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._compat import in_functorch_transform
+from .._compat.dispatch import in_functorch_transform
 from . import nodes
 from .nodes import argument, name_of
 from .values import equals, is_float_tensor, same_shape, value

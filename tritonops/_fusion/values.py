@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true, sym_eq
 from torch.fx.node import map_aggregate
 
-from .._compat import FakeTensor, as_dynamo_traces, example_of
+from .._compat.graphs import FakeTensor, as_dynamo_traces, example_of
 from .._ops.checks import FLOATS
 
 aten = torch.ops.aten

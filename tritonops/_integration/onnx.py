@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import FunctionalTensorMode
+from .._compat.dispatch import FunctionalTensorMode
 from .._reference.quantization import rounded
 from .._runtime.planning import Result
 from .operator import OPERATORS

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from .._compat import (
+from .._compat.dispatch import (
     any_autocast_enabled,
     dispatch_modes,
     has_dual_level,

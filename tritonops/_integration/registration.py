@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .._compat import any_requires_grad, is_next_the_device, without_autocast
+from .._compat.dispatch import any_requires_grad, is_next_the_device, without_autocast
 from .._runtime.planning import Arguments
 from .definition import Definition
 from .schema import SPELLINGS

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .._compat import register_sharding, schema_of
+from .._compat.dispatch import schema_of
+from .._compat.dtensor import register_sharding
 from .definition import Sharding
 from .registration import CustomOp
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import attribute, check_rank, unbatched_rank
+from .._compat.modules import attribute, check_rank, unbatched_rank
 from .._integration.definition import Definition
 from .._integration.operator import OPERATORS
 from .layers import products  # noqa: F401  # importing these defines the ops that modules call

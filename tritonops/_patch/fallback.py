@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_exporting
 
-from .._compat import current_trace, has_dual_level, runs_at_trace_time
+from .._compat.dispatch import current_trace, has_dual_level, runs_at_trace_time
 
 RECORDING = "autograd is recording; run it under torch.no_grad() or torch.inference_mode() to use the kernels"
 _EXPORTING = (

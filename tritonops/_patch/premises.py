@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import ABSENT, attribute, runs_at_trace_time
+from .._compat.dispatch import runs_at_trace_time
+from .._compat.modules import ABSENT, attribute
 
 PLAIN = (bool, int, float, str, type(None))
 

@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._compat import ABSENT, attribute, own_tensors, submodules
+from .._compat.modules import ABSENT, attribute, own_tensors, submodules
 from .._integration.operator import OPERATORS
 from . import code, layouts, tails
 from .premises import PLAIN, Premises, Unverified

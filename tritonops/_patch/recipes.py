@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._compat import attribute
+from .._compat.modules import attribute
 from .._core.activation import Activation
 from .._ops.forwards import FORWARDS, kernel
 from . import layouts, tails

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._compat import attribute, in_functorch_transform, is_jit_tracing, submodules
+from .._compat.dispatch import in_functorch_transform, is_jit_tracing
+from .._compat.modules import attribute, submodules
 from .._ops.checks import FLOATS, surely
 from .._ops.forwards import own_copy
 from . import layouts

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat import has_forward_hooks
+from .._compat.modules import has_forward_hooks
 from .._core.activation import Activation
 from .code import has_own_forward, premises_of
 from .premises import Premises, Unverified

@@ -12,7 +12,7 @@ from torch import Tensor, empty_like, empty_strided
 from triton import knobs
 from triton.runtime import driver
 
-from .._compat import mend_interpreted_loops
+from .._compat.triton import mend_interpreted_loops
 from .._core.geometry import View
 from .._core.schedule import Launch, Schedule
 from .._core.target import INTERPRETING

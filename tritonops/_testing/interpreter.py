@@ -17,7 +17,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from .._compat import mend_interpreted_loops
+from .._compat.triton import mend_interpreted_loops
 
 
 @dataclasses.dataclass

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import _configs
-from .._compat import is_fx_tracing
+from .._compat.dispatch import is_fx_tracing
 from .._configs import store
 from .._configs.keys import Key
 from .._configs.table import TableError

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
-from ..._compat import autocast_covers
+from ..._compat.dispatch import autocast_covers
 from ..._core.fused import PROLOGUE, Fused
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, Sharding, autocast_to_float32
