@@ -32,11 +32,13 @@ def launched(function):
     return function(), list(installed().launches)
 
 
-def plain(value):
-    """A launcher takes a tensor or its address alike."""
+def run_time_values(value):
+    """Flattened, without what Triton compiles in. A launcher takes a tensor or its address alike."""
     if isinstance(value, tuple):
-        return tuple(map(plain, value))
-    return value.data_ptr() if isinstance(value, torch.Tensor) else repr(value) if hasattr(value, "value") else value
+        return [leaf for item in value for leaf in run_time_values(item)]
+    if isinstance(value, torch.Tensor):
+        return [value.data_ptr()]
+    return [value] if isinstance(value, float) or (type(value) is int and value != 1) else []
 
 
 def cached_and_jit(make):
@@ -55,18 +57,13 @@ def cached_and_jit(make):
     for launch, ours in zip(schedule.launches, cached, strict=True):
         tensors = launch.tensors._make(view and slots[view.slot] for view in launch.tensors)
         _, [theirs] = launched(functools.partial(launch.kernel[launch.grid], tensors, *launch.args, **launch.options))
-        addresses, *rest = plain(ours[KERNEL_ARGUMENTS])
-        addresses = list(addresses)
-        for i, view in enumerate(launch.tensors):
-            if view and view.slot.startswith("scratch"):  # the cached call's arena was elsewhere
-                shifts.add(addresses[i] - slots[view.slot].data_ptr())
-                addresses[i] = slots[view.slot].data_ptr()
-        pairs.append(
-            (
-                (ours[GRID_STREAM_FUNCTION], (tuple(addresses), *rest)),
-                (theirs[GRID_STREAM_FUNCTION], plain(theirs[KERNEL_ARGUMENTS])),
-            )
-        )
+        arguments = list(ours[KERNEL_ARGUMENTS])
+        for i, view in enumerate(filter(None, launch.tensors)):
+            if view.slot.startswith("scratch"):  # the cached call's arena was elsewhere
+                shifts.add(arguments[i] - slots[view.slot].data_ptr())
+                arguments[i] = slots[view.slot].data_ptr()
+        wanted = run_time_values(theirs[KERNEL_ARGUMENTS])
+        pairs.append(((ours[GRID_STREAM_FUNCTION], arguments), (theirs[GRID_STREAM_FUNCTION], wanted)))
     assert len(shifts) <= 1, "the scratch buffers do not lie in one arena as scheduled"
     return pairs
 
@@ -97,7 +94,7 @@ def plans_after_threads(limit):
             _, launches = launched(lambda: list(pool.map(lambda x: tritonops.rms_norm(x, (1024,)), inputs)))
     finally:
         planning.plans.limit = 4096
-    grids = {launch[9][0]: launch[0] for launch in launches}
+    grids = {launch[9]: launch[0] for launch in launches}
     wanted = {x.data_ptr(): Call("rms_norm", (x, (1024,)), {}).request().schedule().launches[0].grid[0] for x in inputs}
     return len(planning.plans.entries), grids, wanted
 

@@ -2,6 +2,9 @@
 
 import contextlib
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,8 +13,9 @@ from support import DEVICE, assert_close, listed
 
 import tritonops
 from tritonops._integration.definition import Definition
-from tritonops._integration.operator import OPERATORS
+from tritonops._integration.operator import OPERATORS, Operator
 from tritonops._runtime.planning import Request, plans
+from tritonops._tuning.blocks import observing
 
 
 @contextlib.contextmanager
@@ -104,3 +108,31 @@ def test_nan_takes_one_entry():
 def test_a_meta_tensor_finds_no_plan_of_a_real_one():
     tritonops.layer_norm(torch.randn(3, 8, device=DEVICE), (8,))
     assert tritonops.layer_norm(torch.empty(3, 8, device="meta"), (8,)).is_meta
+
+
+def test_the_interpreter_keeps_the_sign_of_zero_without_the_tests_mends():
+    script = """
+import torch, tritonops
+print(*(bool(tritonops.mul(torch.ones(3), zero).signbit().all()) for zero in (0.0, -0.0)))
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, env=environment) == "False True\n"
+
+
+def test_a_bound_call_follows_alignment_tables_and_observers(monkeypatch):
+    buffer, weight, heard = torch.randn(4 * 64 + 1, device=DEVICE), torch.randn(64, device=DEVICE), []
+    aligned, misaligned = buffer[:-1].view(4, 64), buffer[1:].view(4, 64)
+    call = OPERATORS["layer_norm"].bound((aligned, (64,)), {"weight": weight})
+    for x in (aligned, misaligned, aligned):
+        assert torch.equal(call(x, weight), tritonops.layer_norm(x, (64,), weight))
+
+    keyed, run = [], Operator._run
+    monkeypatch.setattr(Operator, "_run", lambda *args, **kwargs: keyed.append(1) or run(*args, **kwargs))
+    call(aligned, weight)
+    assert not keyed
+    with observing(heard.append):
+        call(aligned, weight)
+    assert len(heard) == 1
+    plans.clear()
+    call(aligned, weight)
+    assert len(plans.entries) == 1

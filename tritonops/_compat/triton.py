@@ -1,11 +1,21 @@
-"""Triton's driver and interpreter."""
+"""Triton's driver, launcher and interpreter."""
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import triton
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
+
+# Takes a stream, and the kernel's run-time arguments in one flat sequence.
+Launcher = Callable[[int, Sequence[int | float]], None]
+
+_RELEASE = tuple(triton.__version__.split(".")[:2])
 
 
 def chosen_driver() -> Any:
@@ -13,15 +23,58 @@ def chosen_driver() -> Any:
     return driver._active
 
 
+def flat_launcher(kernel: CompiledKernel, grid: Sequence[int], types: Sequence[str]) -> Launcher:
+    """A launcher for a loaded kernel whose run-time arguments have these types.
+
+    The kernel's own launcher walks all its nested tuples and constants at every call, which takes ten times as long
+    as the launch. The GPU gets the same parameters from both.
+    """
+    metadata, function, packed, (x, y, z) = kernel.metadata, kernel.function, kernel.packed_metadata, grid
+    source = SimpleNamespace(fn=kernel.src.fn, signature=dict(enumerate(types)), constants={})
+    launcher = driver.active.launcher_cls(source, metadata)
+    # NVIDIA's launcher is a C function inside a Python wrapper, which only allocates scratch for instrumented kernels.
+    if type(launcher).__name__ == "CudaLauncher" and not (
+        metadata.global_scratch_size or metadata.profile_scratch_size or metadata.instrumentation_mode
+    ):
+        launch, pdl = launcher.launch, launcher.launch_pdl
+        if _RELEASE == ("3", "8"):
+            annotations, signature = launcher.arg_annotations, launcher.kernel_signature
+            return lambda stream, arguments: launch(
+                x, y, z, stream, function, False, pdl, packed, None, None, None, None, None, annotations, signature,
+                arguments,
+            )  # fmt: skip
+        if _RELEASE == ("3", "6"):
+            return lambda stream, arguments: launch(
+                x, y, z, stream, function, False, pdl, None, None, packed, None, None, None, *arguments
+            )
+    return lambda stream, arguments: launcher(x, y, z, stream, function, packed, None, None, None, *arguments)
+
+
 @functools.cache
-def mend_interpreted_loops() -> None:
-    """Triton 3.6 takes a loop's bound as `int` of an array of one element, which NumPy 2.4 refuses."""
+def mend_interpreter() -> None:
+    """Two faults that would give users of TRITON_INTERPRET an error or a wrong sign.
+
+    Triton 3.6 takes a loop's bound as `int` of an array of one element, which NumPy 2.4 refuses. And the interpreter
+    takes a float argument for a constant, which turns -0.0 into 0.0.
+    """
     from triton.runtime import interpreter
 
-    patch = interpreter._patch_lang_tensor
+    patch, convert = interpreter._patch_lang_tensor, interpreter._implicit_cvt
 
     def patch_tensor(tensor: Any, scope: Any) -> None:
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch_tensor
+    def convert_argument(argument: object) -> object:
+        is_negative_zero = isinstance(argument, float) and argument == 0 and math.copysign(1, argument) < 0
+        return interpreted_float(-0.0) if is_negative_zero else convert(argument)
+
+    interpreter._patch_lang_tensor, interpreter._implicit_cvt = patch_tensor, convert_argument
+
+
+def interpreted_float(value: float) -> triton.language.tensor:
+    """A float32 scalar, as a GPU's kernel gets it."""
+    from triton.runtime import interpreter
+
+    float32 = triton.language.float32
+    return triton.language.tensor(interpreter.TensorHandle(interpreter.np.array([value], "float32"), float32), float32)

@@ -10,6 +10,7 @@ import contextvars
 import functools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
+from math import gcd
 from typing import Any, ParamSpec, cast
 
 import torch
@@ -27,6 +28,7 @@ from .._compat.dispatch import (
     runs_at_trace_time,
 )
 from .._core import target
+from .._core.geometry import VECTOR_BYTES
 from .._runtime.invariance import is_batch_invariant
 from .._runtime.planning import Arguments, Call, Runner, observers, plans
 from . import sharding
@@ -37,7 +39,8 @@ P = ParamSpec("P")
 
 OPERATORS: dict[str, Operator] = {}
 
-_PLAIN = frozenset((type(None), int, bool, str, torch.dtype, torch.Size))
+_PLAIN = frozenset((bool, str, torch.dtype, torch.Size))
+_address = Tensor.data_ptr
 _cached = plans.entries.get
 _observers = observers.get
 
@@ -60,13 +63,14 @@ class Operator:
         self.definition, self._settings = definition, definition.facts.settings
         self.custom_op = CustomOp(definition, self._run)
 
+        run = self._run
+
         def function(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or dispatch_modes() or is_function_mode_enabled() or is_jit_tracing():
                 return self._dispatch(args, kwargs)
             if has_dual_level():
                 self._refuse_tangents((*args, *kwargs.values()))
-            mode = any_autocast_enabled() and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-            return self._run(args, kwargs, mode, is_grad_enabled())
+            return run(args, kwargs, any_autocast_enabled() and _autocast_dtype(), is_grad_enabled())
 
         # Dynamo counts recompiles by code object, so each op gets its own.
         function.__code__ = function.__code__.replace(co_name=definition.name)
@@ -74,10 +78,44 @@ class Operator:
         self.function.__module__ = "tritonops"
         self.function.__signature__ = definition.signature
 
-    def _run(self, args: Sequence[Any], kwargs: Arguments, mode: Hashable, recording: bool) -> Any:
+    def bound(self, args: Sequence[Any], kwargs: Arguments) -> Callable[..., Any] | None:
+        """A plain eager call as a function of its tensors alone, which builds no key. None where no kernel runs.
+
+        The caller vouches that all else stays as it is now: shapes, strides, dtypes and devices, autocast and batch
+        invariance, and that nothing traces, intercepts or records a gradient.
+        """
+        first = args[0] if args else kwargs[self.definition.names[0]]
+        if not target.runs_kernels(first.device):
+            return None
+        count, names = len(args), list(kwargs)
+        template = [... if isinstance(value, Tensor) else value for value in (*args, *kwargs.values())]
+        runner: Runner | None = None
+        generation = None
+
+        def call(*tensors: Tensor) -> Any:
+            nonlocal runner, generation
+            addresses = [*map(_address, tensors)]
+            is_aligned = gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
+            if runner and is_aligned and generation == plans.generation and not _observers():
+                return runner(tensors, addresses)
+            given = iter(tensors)
+            values = [next(given) if value is ... else value for value in template]
+            positional, keywords = values[:count], dict(zip(names, values[count:], strict=True))
+            mode, planned = any_autocast_enabled() and _autocast_dtype(), plans.generation
+            result = self._run(positional, keywords, mode, False)
+            if is_aligned:
+                runner, generation = self._run(positional, keywords, mode, False, look_up=True), planned
+            return result
+
+        return call
+
+    def _run(
+        self, args: Sequence[Any], kwargs: Arguments, mode: Hashable, recording: bool, look_up: bool = False
+    ) -> Any:
         """The hot path: every line costs about as much as a hundredth of the call.
 
         `mode` is the autocast state, or `Dispatched` where the dispatcher has dealt with that and with gradients.
+        With `look_up` nothing runs, and the result is the cached runner or None.
         """
         key: list[Any] = [self, mode, is_batch_invariant(), self._settings and self._settings(), *kwargs]
         tensors, addresses = [], []
@@ -94,6 +132,8 @@ class Operator:
                     key += (value.shape, value.stride(), value.dtype, place, address & 15)
                     tensors.append(value)
                     addresses.append(address)
+                elif kind is int or value is None:
+                    key.append(value)
                 elif kind in _PLAIN or (kind is float and value == value != 0):
                     key += (kind, value)  # 2 and 2.0 are equal keys, but not equally valid arguments
                 elif (kind is list or kind is tuple) and len(value) == 1 and type(value[0]) is int:
@@ -104,6 +144,8 @@ class Operator:
                 runner = _cached(tuple(key))
         except (RuntimeError, TypeError):  # no storage, or no hash: the slow path can name the cause
             runner, key = None, []
+        if look_up:
+            return runner
         if runner is None or _observers():
             return self._run_slowly(args, kwargs, mode, tuple(key), tensors, addresses)
         return runner(tensors, addresses)
@@ -177,6 +219,10 @@ class Operator:
             raise NotImplementedError(f"tritonops.{self.definition.name} has no forward-mode derivative")
 
 
+def _autocast_dtype() -> torch.dtype | bool:
+    return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+
+
 @functools.cache
 def _shard_all() -> None:
     for op in OPERATORS.values():
@@ -192,11 +238,9 @@ def _register_sharding() -> None:
 def _casting(runner: Runner, dtypes: dict[int, torch.dtype]) -> Runner:
     """For a call of which autocast converts some tensors first."""
 
-    def run(tensors: list[Tensor], addresses: list[Any]) -> Any:
-        for i, dtype in dtypes.items():
-            tensors[i] = tensors[i].to(dtype)
-            addresses[i] = tensors[i].data_ptr()
-        return runner(tensors, addresses)
+    def run(tensors: Sequence[Tensor], addresses: list[Any]) -> Any:
+        tensors = [tensor.to(dtypes[i]) if i in dtypes else tensor for i, tensor in enumerate(tensors)]
+        return runner(tensors, [tensor.data_ptr() for tensor in tensors])
 
     return run
 

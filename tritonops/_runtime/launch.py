@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like, empty_strided
+from torch import Tensor
 from triton import knobs
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
-from .._compat.triton import mend_interpreted_loops
+from .._compat import cuda
+from .._compat.triton import flat_launcher, mend_interpreter
 from .._core.geometry import View
 from .._core.schedule import Launch, Schedule
 from .._core.target import INTERPRETING
 
 # Takes a call's tensors and their addresses, and returns the result that it allocated, or a tuple of them.
-Program = Callable[[list[Tensor], list[Any]], Any]
+Program = Callable[[Sequence[Tensor], list[Any]], Any]
 
 _knobs = knobs.runtime
 
 
-def compile_launch(launch: Launch) -> Any:
+def compile_launch(launch: Launch) -> CompiledKernel:
     """The kernel that Triton's JIT would pick for this launch on the current device. Needs no tensors."""
     return launch.kernel.warmup(launch.tensors, *launch.args, grid=launch.grid, **launch.options)
 
 
-def load(
-    schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device, first: View | None = None
-) -> Program:
-    """`given` names the slots of the tensors that callers will pass, of which `first` may describe the first.
-
-    `results` are those to allocate.
-    """
-    if INTERPRETING:
-        return _interpreted(schedule, given, results, device)
-    return _compiled(schedule, given, results, device, first)
+def load(schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device) -> Program:
+    """`given` names the slots of the tensors that callers will pass, and `results` are those to allocate."""
+    return (_interpreted if INTERPRETING else _compiled)(schedule, given, results, device)
 
 
-def _loaded(launch: Launch) -> Any:
+def _loaded(launch: Launch) -> CompiledKernel:
     """Compiling touches no stream. Loading is allowed under a graph capture by some drivers, and refused by others."""
     kernel = compile_launch(launch)
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -56,65 +51,82 @@ def _loaded(launch: Launch) -> Any:
     return kernel
 
 
-def _compiled(
-    schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device, first: View | None
-) -> Program:
-    """Launches without the JIT, and so checks nothing: callers key it by everything that Triton specializes on."""
-    index, scratch_bytes, offsets = device.index or 0, schedule.scratch_bytes, [at for _, at in schedule.scratch]
-    current_device, current_stream = driver.active.get_current_device, driver.active.get_current_stream
-    slots = [*given, *(view.slot for view in results), *(view.slot for view, _ in schedule.scratch), None]
-    like = first and (first.shape, first.strides, first.dtype)
+def _run_time_arguments(types: Any, value: Any) -> Iterator[tuple[str, View | int | float]]:
+    """The leaves of nested arguments that are not compiled in, each with its type."""
+    if isinstance(types, tuple):
+        for pair in zip(types, value, strict=True):
+            yield from _run_time_arguments(*pair)
+    elif types != "constexpr":
+        yield types, value
+
+
+def _compiled(schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device) -> Program:
+    """Launches without the JIT, and so checks nothing: callers key it by everything that Triton specializes on.
+
+    Each launch picks its arguments from one list: the addresses of all slots, and then every launch's numbers.
+    """
+    index, allocate = device.index or 0, cuda.allocator(device)
+    current_device, current_stream = cuda.device_getter(device), driver.active.get_current_stream
+    slots = [*given, *(view.slot for view in results), *(view.slot for view, _ in schedule.scratch)]
     layouts = [(view.shape, view.strides, view.dtype) for view in results]
-    # None for a result laid out as the first tensor is: `empty_like` has fewer arguments to parse.
-    allocations = [None if layout == like else layout for layout in layouts]
-    single, launches = len(results) == 1, []
+    single = layouts[0] if len(layouts) == 1 else None
+    arena = ((schedule.scratch_bytes,), (1,), torch.uint8) if schedule.scratch_bytes else None
+    offsets = [offset for _, offset in schedule.scratch]
+    numbers: list[int | float] = []
+    kernels, launchers = [], []
     with torch.cuda.device(index if device.type == "cuda" else -1):
         for launch in schedule.launches:
-            kernel = _loaded(launch)
-            pick = operator.itemgetter(*(slots.index(view and view.slot) for view in launch.tensors))
-            hooked, direct = kernel[launch.grid], functools.partial(kernel.run, *launch.grid)
-            launches.append((hooked, direct, kernel.function, kernel.packed_metadata, pick, launch.args))
+            kernel, types, places = _loaded(launch), [], []
+            signature = tuple(kernel.src.signature.values())
+            for kind, value in _run_time_arguments(signature, (launch.tensors, *launch.args)):
+                types.append(kind)
+                places.append(slots.index(value.slot) if isinstance(value, View) else len(slots) + len(numbers))
+                numbers += [] if isinstance(value, View) else [value]
+            pick = operator.itemgetter(*places) if places[1:] else operator.itemgetter(slice(places[0], places[0] + 1))
+            kernels.append(kernel)
+            launchers.append((flat_launcher(kernel, launch.grid, types), pick))
 
-    def program(tensors: list[Tensor], addresses: list[Any]) -> Any:
+    def launch_with_hooks(addresses: list[Any], stream: int) -> None:
+        for launch, kernel in zip(schedule.launches, kernels, strict=True):
+            pointers = tuple(view and addresses[slots.index(view.slot)] for view in launch.tensors)
+            kernel[launch.grid](pointers, *launch.args, stream=stream)
+
+    def program(tensors: Sequence[Tensor], addresses: list[Any]) -> Any:
         if current_device() != index:
             with torch.cuda.device(index):
                 return program(tensors, addresses)
-        made = []
-        for layout in allocations:
-            result = (
-                empty_strided(layout[0], layout[1], dtype=layout[2], device=device)
-                if layout
-                else empty_like(tensors[0])
-            )
-            made.append(result)
-            addresses.append(result.data_ptr())
-        if scratch_bytes:
+        made: Any
+        if single:
+            made = allocate(*single)
+            addresses.append(made.data_ptr())
+        else:
+            made = tuple(itertools.starmap(allocate, layouts))
+            addresses += map(Tensor.data_ptr, made)
+        if arena:
             # Freed on return, which is safe: the allocator reuses a block only for later work on this stream.
-            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
-            start = scratch.data_ptr()
-            addresses += [start + offset for offset in offsets]
-        addresses.append(None)
+            scratch = allocate(*arena)
+            addresses += map(scratch.data_ptr().__add__, offsets)
+        addresses += numbers
         stream, enter, leave = current_stream(index), _knobs.launch_enter_hook, _knobs.launch_exit_hook
         # Profilers add to Triton's chains of hooks, or put a function of their own in a chain's place.
-        watched = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        for hooked, direct, function, metadata, pick, args in launches:
-            if watched:
-                hooked(pick(addresses), *args, stream=stream)
-            else:  # the same call, less the description that only hooks read
-                direct(stream, function, metadata, None, None, None, pick(addresses), *args)
-        return result if single else tuple(made)
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            launch_with_hooks(addresses, stream)
+        else:
+            for launcher, pick in launchers:
+                launcher(stream, pick(addresses))
+        return made
 
     return program
 
 
 def _interpreted(schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device) -> Program:
     """The same launches under Triton's interpreter, which takes tensors rather than addresses."""
-    mend_interpreted_loops()
+    mend_interpreter()
 
-    def program(tensors: list[Tensor], addresses: list[Any]) -> Any:
+    def program(tensors: Sequence[Tensor], addresses: list[Any]) -> Any:
         slots = dict(zip(given, tensors, strict=True))
         for view in (*results, *(view for view, _ in schedule.scratch)):
-            slots[view.slot] = empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
+            slots[view.slot] = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
         for launch in schedule.launches:
             operands = launch.tensors._make(
                 view and slots[view.slot].detach().view(view.dtype) for view in launch.tensors

@@ -26,7 +26,7 @@ from .invariance import is_batch_invariant
 Arguments = dict[str, Any]
 Views = Mapping[str, View]
 # Takes a call's tensors and their addresses, and returns what the public function does.
-Runner = Callable[[list[Tensor], list[Any]], Any]
+Runner = Callable[[Sequence[Tensor], list[Any]], Any]
 
 
 class Result(NamedTuple):
@@ -108,11 +108,11 @@ class Request:
         """Runs this call on any tensors like its own, given in `order`."""
         order = list(order or self.given)
         guard = self._guard(order)
-        program = launch.load(self.schedule(config), order, self.fresh, self.device, self.given[order[0]])
+        program = launch.load(self.schedule(config), order, self.fresh, self.device)
         slots = [*order, *(view.slot for view in self.fresh)]
         written, deliver = [order.index(name) for name in self.written], _picker(slots, self.returned)
 
-        def run(tensors: list[Tensor], addresses: list[Any]) -> Any:
+        def run(tensors: Sequence[Tensor], addresses: list[Any]) -> Any:
             guard(addresses)
             increment_version([tensors[i] for i in written])
             made = program(tensors, addresses)
@@ -155,6 +155,7 @@ class PlanCache:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.entries: dict[Hashable, Runner] = {}
+        self.generation = 0  # counts `clear`, for those who hold on to a runner
         self._lock = threading.Lock()
 
     def add(self, key: Hashable, runner: Runner) -> None:
@@ -167,6 +168,7 @@ class PlanCache:
         """To be called when stored configurations change."""
         with self._lock:
             self.entries.clear()
+            self.generation += 1
 
 
 plans = PlanCache(limit=4096)

@@ -17,7 +17,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from .._compat.triton import mend_interpreted_loops
+from .._compat.triton import interpreted_float, mend_interpreter
 
 
 @dataclasses.dataclass
@@ -84,9 +84,9 @@ def _require_in_bounds(pointers: Any, mask: Any, access: str) -> None:
 
 
 def _typed(convert: Callable[[Any], Any], argument: Any) -> Any:
-    """Triton holds an int64 under 2^32 in 32 bits, and takes a float for a constant, which loses the sign of zero."""
+    """Triton holds an int64 under 2^32 in 32 bits, and computes with a float argument in float64."""
     if isinstance(argument, float):
-        return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+        return interpreted_float(argument)
     value = convert(argument)
     if isinstance(value, tl.tensor) and value.dtype == tl.int64:
         value.handle.data = value.handle.data.astype(np.int64)
@@ -101,7 +101,7 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 @functools.cache
 def mend() -> None:
     """Lasts for the process."""
-    mend_interpreted_loops()
+    mend_interpreter()
     builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
     builder.__class__ = _Builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it never reports, only slows
