@@ -21,7 +21,7 @@ from ._options import positive
 from ._reporting import documents, tables
 from ._reporting.terminal import open_console, say, show, show_table
 from ._results import storage
-from ._results.merging import merge
+from ._results.merging import merge, timings_in
 from ._results.records import RIVALS, Results
 from ._results.storage import RESULTS
 from ._running import benchmark
@@ -144,6 +144,7 @@ def _render(options: argparse.Namespace) -> int:
     folder = options.out or (first if first.is_dir() else first.parent)
     folder.mkdir(parents=True, exist_ok=True)
     if others:
+        results = merge([results, *timings_in(folder, results)])
         storage.save(results, folder / RESULTS)
     _publish(results, folder, open_console())
     return 0

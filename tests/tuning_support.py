@@ -16,6 +16,7 @@ from tritonops._core.target import target_of
 from tritonops._runtime import planning
 from tritonops._testing.machine_code import Code
 from tritonops._tuning import search, workloads
+from tritonops._tuning.timing import Timing
 from tritonops._tuning.worker import WorkerError, describe
 
 HERE = torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device("cpu")
@@ -61,6 +62,9 @@ class Clock:
         n = next(self.prepared)
         readings = itertools.cycle(self.script[n] if n < len(self.script) else self.otherwise)
         return lambda count: list(itertools.islice(readings, count))
+
+    def in_stream(self, calls, count):
+        return Timing(10.0, 0.0, count)
 
 
 class InlineWorker:

@@ -15,6 +15,7 @@ from .._judging.compare import Comparison
 from .._judging.targets import Figure, over_compile, over_eager, ranked, share_of_floor, speed_up
 from .._results.records import (
     COPY,
+    DEPENDENT_LAUNCH,
     EAGER,
     FLAGGEMS,
     FLASHINFER,
@@ -183,7 +184,8 @@ def cases(results: Results, brief: bool = False) -> Table:
     versus: list[Column] = [
         ("vs eager", lambda case: ratio(over_eager(case))),
         ("vs compile", lambda case: ratio(over_compile(case))),
-        *map(_versus, (LIGER, FLAGGEMS, VLLM, FLASHINFER)),
+        *map(_versus, (LIGER, FLAGGEMS, VLLM)),
+        _versus(FLASHINFER, "" if DEPENDENT_LAUNCH in results.versions else ", which alone uses dependent launch"),
     ]
     speed = [_TIME, _BANDWIDTH, _SHARE] if brief else [_FLOOR, _TIME, _SPREAD, _BANDWIDTH, _SHARE]
     rest = [] if brief else [("vs untuned", lambda case: ratio(targets.over_untuned(case))), _ERROR, _EAGER_ERROR]
@@ -240,8 +242,8 @@ def _verdicts(title: str, verdicts: list[targets.Verdict]) -> Table:
     return Table(title, ["Target", "Goal", "Result", "Verdict", "Over"], rows)
 
 
-def _versus(rival: str) -> Column:
-    return f"vs {LABELS[rival]}", lambda case: ratio(speed_up(case, rival))
+def _versus(rival: str, note: str = "") -> Column:
+    return f"vs {LABELS[rival]}{note}", lambda case: ratio(speed_up(case, rival))
 
 
 def _table(title: str, columns: Sequence[Column], members: Sequence[Case]) -> Table:

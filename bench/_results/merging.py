@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 from tritonops._integration.definition import Family
 
-from .records import RIVALS, Case, Measurement, Results, ResultsError, encoded
+from .records import LABELS, RIVALS, Case, Measurement, Results, ResultsError, encoded
+from .storage import RESULTS, load
 
 # Between attempts of the same second, the worse outcome stands.
 _OUTCOMES = ("pending", "skipped", "ok", "failed", "wrong")
@@ -45,6 +47,19 @@ def why_unlike(one: Results, other: Results) -> str:
         return "a timed and an untimed run"
     names = sorted({one.device.name, other.device.name})
     return f"runs on different devices ({' and '.join(names)})" if len(names) > 1 else ""
+
+
+def timings_in(folder: Path, new: Results) -> list[Results]:
+    """The timed results in a folder, which have to be merged into `new` ones that are to be saved there."""
+    path = folder / RESULTS
+    old = load(path) if path.exists() else None
+    if old is None or not any(case.time(name) for case in old.cases for name in LABELS):
+        return []
+    if reason := why_unlike(old, new):
+        raise ResultsError(
+            f"{path} holds timings from {old.device.name}, and {reason} cannot be merged: give another --out"
+        )
+    return [old]
 
 
 def is_settled(taken: Measurement, timed: bool) -> bool:

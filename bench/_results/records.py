@@ -25,6 +25,8 @@ LABELS = {
     FLASHINFER: "FlashInfer",
 }
 
+DEPENDENT_LAUNCH = "dependent launch"  # stands among a run's versions if tritonops had it switched on
+
 Moment = Annotated[str, "ISO 8601 in UTC, so that the order of texts is that of times"]
 
 

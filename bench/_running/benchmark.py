@@ -17,7 +17,7 @@ from tritonops._core.target import target_of
 
 from .._cases.jobs import Job, most_telling_first
 from .._reporting.terminal import say
-from .._results.merging import merge, why_unlike
+from .._results.merging import merge, timings_in, why_unlike
 from .._results.records import OURS, Case, Results
 from .._results.storage import RESULTS, save
 from . import timed, untimed
@@ -48,14 +48,17 @@ def run(jobs: Sequence[Job], settings: Settings, console: Console, earlier: Sequ
     device = meter.describe() if meter else untimed.DEVICE
     results = Results(meter is not None, device, this.started, this.versions, this.commit, [job.case for job in jobs])
     places, jobs = {job.case.name: i for i, job in enumerate(jobs)}, most_telling_first(jobs)
+    kept = timings_in(settings.folder, results)
     for reason in {why_unlike(part, results) for part in earlier} - {""}:
         say(console, f"Some earlier results are left out: {reason} cannot be merged.")
     if earlier := [part for part in earlier if not why_unlike(part, results)]:
         jobs = remaining(jobs, merge(earlier), this.versions, target_of(meter.device) if meter else untimed.TARGET)
         say(console, f"Going on from earlier results: {len(jobs)} of {len(places)} cases are left to run.")
+    elif kept:
+        say(console, f"{settings.folder / RESULTS} holds timings. Those that this run does not replace are kept.")
 
     def save_all() -> None:
-        save(merge([*earlier, results]) if earlier else results, settings.folder / RESULTS)
+        save(merge([*kept, *earlier, results]) if kept or earlier else results, settings.folder / RESULTS)
 
     (settings.folder / LOG).unlink(missing_ok=True)
     save_all()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import importlib.metadata
 import json
 import os
@@ -18,14 +17,13 @@ import torch
 import triton
 
 import tritonops
+from tritonops._core.release import LIBRARY, digest
+from tritonops._core.target import target_of
 
-from .._results.records import Run
-
-LIBRARY = Path(tritonops.__file__).parent
+from .._results.records import DEPENDENT_LAUNCH, Run
 
 # Rivals, and the two packages with which PyTorch sends rms_norm to QuACK's kernel instead of its own.
 _OPTIONAL = ("liger-kernel", "flag-gems", "vllm", "flashinfer-python", "nvidia-cutlass-dsl", "apache-tvm-ffi")
-_COMMANDS = ("bench", "autotune")  # inside the library's folder once installed, and beside it in a checkout
 
 
 def this_run() -> Run:
@@ -48,13 +46,6 @@ def commit() -> str | None:
     return None
 
 
-def digest(library: Path) -> str:
-    """Of the library's Python files. It tells two states of the code apart where no commit does."""
-    names = sorted(path.relative_to(library) for path in library.rglob("*.py"))
-    files = (bytes(name) + (library / name).read_bytes() for name in names if name.parts[0] not in _COMMANDS)
-    return hashlib.sha256(b"\0".join(files)).hexdigest()[:12]
-
-
 def _head(checkout: Path) -> str:
     def git(*args: str) -> str:
         command = ["git", "--no-optional-locks", "-C", str(checkout), *args]
@@ -75,6 +66,8 @@ def _versions() -> dict[str, str]:
     if torch.cuda.is_available():
         versions["rocm" if torch.version.hip else "cuda"] = torch.version.hip or torch.version.cuda
         versions["cudnn"] = torch.backends.cudnn.version()
+        if target_of(torch.device("cuda", 0)).dependent_launch:
+            versions[DEPENDENT_LAUNCH] = "on"
     for package in _OPTIONAL:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)

@@ -334,3 +334,26 @@ def test_the_file_has_the_documented_top_level(saved):
         "superseded",
         "cases",
     ]
+
+
+@pytest.mark.parametrize("ours", [{}, {"dependent launch": "on"}])
+def test_flashinfers_column_says_who_used_dependent_launch(ours):
+    run = replace(results(case("a", tritonops=10, flashinfer=9)), versions=ours)
+    [header] = [header for header in tables.cases(run).headers if "FlashInfer" in header]
+    assert ("alone uses dependent launch" in header) == (not ours)
+
+
+@pytest.mark.parametrize("command", [["--untimed"], ["--untimed", "--resume"], ["report", "OTHER", "OTHER"]])
+def test_timings_that_a_command_would_not_replace_stop_it(saved, tmp_path, capsys, command):
+    other = saved(results(case("a", tritonops=20), device="Another GPU"))
+    storage.save(results(case("a", tritonops=10)), kept := tmp_path / "results.json")
+    before = kept.read_bytes()
+    assert main([other if word == "OTHER" else word for word in command] + ["--out", str(tmp_path)]) == 2
+    assert "Pretend GPU" in capsys.readouterr().err and kept.read_bytes() == before
+
+
+def test_a_merge_keeps_the_timings_that_its_folder_holds(saved, tmp_path):
+    parts = [saved(results(case(name, tritonops=20))) for name in "ab"]
+    storage.save(results(case("c", tritonops=10)), tmp_path / "results.json")
+    assert main(["report", *parts, "--out", str(tmp_path)]) == 0
+    assert [each.name for each in storage.load(tmp_path).cases] == ["a", "b", "c"]

@@ -22,7 +22,7 @@ from tritonops.bench._cases.eager import NotApplicable
 from tritonops.bench._cases.jobs import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
 from tritonops.bench._cli import main
 from tritonops.bench._results import storage
-from tritonops.bench._results.records import Device, Plan, Time
+from tritonops.bench._results.records import Case, Device, Measurement, Plan, Results, Time
 from tritonops.bench._running import benchmark, station, timed
 from tritonops.bench._running.meter import Meter
 from tritonops.bench._running.turns import Turns
@@ -247,3 +247,14 @@ def test_on_a_real_gpu(tmp_path):
     assert main(["--filter", "^gn_sd15_cpg10$", "--rivals", "eager,compile", "--out", str(tmp_path)]) == 0
     (case,) = storage.load(tmp_path).cases
     assert all(case.time(name) for name in ("tritonops", "untuned", "eager", "compile", "copy"))
+
+
+def test_a_run_keeps_the_timings_that_it_does_not_replace(tmp_path):
+    timed = Measurement("ok", time=Time(1.0, 0.0))
+    held = Case("held", "add", "elementwise", "add(...)", status="ok", measurements={"tritonops": timed})
+    storage.save(Results(True, PretendMeter().describe(), "", {}, None, [held]), tmp_path / "results.json")
+    run(tmp_path, [job("new")], budget=0)
+    assert {case.name: case.time("tritonops") for case in storage.load(tmp_path).cases} == {
+        "held": timed.time,
+        "new": None,
+    }

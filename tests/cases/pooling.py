@@ -122,8 +122,8 @@ CASES = [case for rank in (1, 2, 3) for case in first_cases(rank)]
 CASES += cases(WALKS, sweep=True) + cases(VARIANTS) + cases(FAULTS)
 CASES.append(
     Case(
-        "pool index out of range",
-        lambda: call("max_unpool1d", randn(2, 3), torch.tensor([[0, -1, 6], [2**32, 5, -7]]), 2),
+        "unpool index -1",
+        lambda: call("max_unpool1d", randn(2, 3), torch.tensor([[0, -1, -1], [-1, 5, -1]]), 2),
         wanted=lambda x, *_: [torch.tensor([[x[0, 0], 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, x[1, 1]]])],
     )
 )

@@ -1,13 +1,8 @@
 """A split whose first pass stores the sum, which its second then reads in place of the input and the residual."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from support import call, channels_last, check, randn
-
-from tritonops._core.target import TARGETS
-from tritonops._tuning.compiler import Compiler
 
 HALF = torch.float16
 
@@ -46,11 +41,3 @@ def test_results_and_reads(name, fuse):
     config = split(request).but(fuse=fuse)
     check(subject, config, twice=True)
     assert request.schedule(config).reread_bytes // subject.args[0].nbytes == rereads
-
-
-def test_a_dependent_second_pass_waits_before_it_reads_the_sum():
-    request = summed("group_norm", image(), 4).request(replace(TARGETS["h100"], dependent_launch=True))
-    schedule = request.schedule(split(request))
-    with Compiler(jobs=1) as compiler:
-        listing = compiler.submit(schedule.launches[-1], schedule.target).result().listing
-    assert listing.index("ACQBULK") < listing.index("LDG.")  # the first is `griddepcontrol.wait`

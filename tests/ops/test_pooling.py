@@ -49,9 +49,18 @@ def test_lp_pooling_agrees_with_torch(rank, norm):
     assert_close(getattr(tritonops, name)(x, norm, 3, 2, True), getattr(F, name)(x.double(), norm, 3, 2, True))
 
 
-def test_unpooling_ignores_indices_outside_the_result():
-    indices = torch.tensor([[1, -1, 8, 2**32 + 2]], device=DEVICE)
-    assert tritonops.max_unpool1d(row(5, 6, 7, 8), indices, 2).tolist() == [[0, 5, 0, 0, 0, 0, 0, 0]]
+def test_unpooling_ignores_the_index_of_a_window_in_the_padding():
+    indices = torch.tensor([[1, -1, 7, -1]], device=DEVICE)
+    assert tritonops.max_unpool1d(row(5, 6, 7, 8), indices, 2).tolist() == [[0, 5, 0, 0, 0, 0, 0, 7]]
+
+
+@pytest.mark.parametrize("index", [-2, 4, 2**32 + 2])
+def test_unpooling_refuses_an_index_outside_the_result(index):
+    """On the CPU: by the interpreted kernel if the tests run that, and by plain torch."""
+    subject = call("max_unpool1d", torch.ones(1, 2), torch.tensor([[1, index]]), 2)
+    for run in (subject, subject.request().run_reference):
+        with pytest.raises(RuntimeError, match="outside the result's plane"):
+            run()
 
 
 @pytest.mark.parametrize(

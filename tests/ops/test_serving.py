@@ -75,10 +75,10 @@ def test_rows_without_a_magnitude_have_the_least_scale(shape, route):
     torch.testing.assert_close(scales.cpu(), torch.full((2, 1), 1e-10 / 448), rtol=1e-6, atol=0)
 
 
-def test_a_gpu_that_can_convert_to_float8_does():
+def test_only_a_gpu_that_rounds_to_float8_in_one_step_uses_its_instruction():
     subject = call("quantized_rms_norm", torch.empty(4, 256, device="meta"), out_dtype=E5M2)
     with Compiler(jobs=1) as compiler:
-        for gpu, native in (("h100", True), ("a100", False)):
+        for gpu, native in (("h100", True), ("l4", False), ("a100", False)):
             (launch,) = subject.request(TARGETS[gpu]).schedule().launches
             opcodes = compiler.submit(launch, TARGETS[gpu]).result().opcodes
             assert any(opcode.startswith("F2FP") for opcode in opcodes) == native

@@ -141,3 +141,15 @@ def test_autocast_reaches_the_custom_op():
     with torch.autocast("cuda"):
         assert torch.ops.tritonops.layer_norm(randn(4, 8), [8]).dtype == torch.float32
         assert tritonops.layer_norm(randn(4, 8), [8], out_dtype=torch.half).dtype == torch.half
+
+
+def test_unpooling_asserts_on_the_device():
+    """In a process of its own, since a failed assertion ends the CUDA context."""
+    script = """
+import torch, tritonops
+x = torch.ones(1, 2, device="cuda")
+print(tritonops.max_unpool1d(x, torch.tensor([[1, -1]], device="cuda"), 2).tolist(), flush=True)
+print(tritonops.max_unpool1d(x, torch.tensor([[1, 4]], device="cuda"), 2).tolist())
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.stdout == "[[0.0, 1.0, 0.0, 0.0]]\n" and ended.returncode != 0, ended.stderr

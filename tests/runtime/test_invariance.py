@@ -1,7 +1,9 @@
 """Inside `batch_invariant`, a sample's bits do not depend on its batch."""
 
+import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ import tritonops
 from tritonops._configs import store
 from tritonops._configs.keys import Key
 from tritonops._configs.table import Entry
+from tritonops._core.target import TARGETS
+from tritonops._tuning.compiler import Compiler
 
 
 def randn(*shape):
@@ -84,3 +88,32 @@ def test_the_environment_turns_it_on(monkeypatch):
     monkeypatch.setenv("TRITONOPS_BATCH_INVARIANT", "1")
     script = "import torch, tritonops; print(tritonops.plan(tritonops.softmax, torch.empty(2, 2, device='meta'), 1))"
     assert "batch invariant" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.parametrize("width", [768, 8192])
+def test_a_layer_norm_takes_under_three_times_the_instructions(width):
+    subject = call("layer_norm", torch.empty(4096, width, dtype=torch.half, device="meta"), (width,))
+    counts = []
+    with Compiler(jobs=1) as compiler:
+        for target in (TARGETS["h100"], replace(TARGETS["h100"], batch_invariant=True)):
+            [launch] = subject.request(target).schedule().launches
+            code = compiler.submit(launch, target).result()
+            counts.append(code.instructions * code.threads * launch.programs)
+    assert counts[1] < 3 * counts[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sums_keep_their_digits_at_any_magnitude_and_pass_on_what_is_not_finite(dtype):
+    limits = torch.finfo(dtype)
+    x = (
+        randn(8, 1, 64).to(dtype)
+        * torch.tensor([1, limits.tiny * 64, limits.max / 256, 0, 1, 1, 1, 1], dtype=dtype, device=DEVICE)[
+            :, None, None
+        ]
+    )
+    x[4:7, 0, 3], x[6, 0, 40], x[7, 0, 9] = math.inf, -math.inf, math.nan
+    x[5] *= -1
+    with tritonops.batch_invariant():
+        means = tritonops.moments(x, 2)[0]
+    for got, row in zip(means, x.double(), strict=True):
+        torch.testing.assert_close(got.double(), row.mean(-1), rtol=1e3 * limits.eps, atol=0, equal_nan=True)

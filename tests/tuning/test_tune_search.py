@@ -14,6 +14,7 @@ from tritonops._tuning import race
 from tritonops._tuning import search as _search
 from tritonops._tuning.race import Verdict
 from tritonops._tuning.search import Tuner
+from tritonops._tuning.timing import Timing
 from tritonops._tuning.worker import WorkerError
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -161,3 +162,15 @@ def test_the_worker_gets_the_callers_tf32_setting(monkeypatch):
     with tf32():
         searched()
     assert calls[0][0] == "tf32"
+
+
+@pytest.mark.parametrize(("in_stream", "algorithm"), [(9.0, "split"), (11.0, "resident")])
+def test_more_launches_must_win_without_a_graph_too(clock, monkeypatch, in_stream, algorithm):
+    subject = workload(shape=(2, 2048))
+    request = subject.request(target=TARGET)
+    split = next(config for config in request.problem.candidates(TARGET) if config.algorithm == "split")
+    monkeypatch.setattr(Request, "candidates", lambda _: [request.problem.heuristic(TARGET), split])
+    readings = iter([10.0, in_stream])
+    monkeypatch.setattr(Clock, "in_stream", lambda self, calls, count: Timing(next(readings), 0.0, count))
+    clock([10.0], [5.0])
+    assert searched(subject).winner.config.algorithm == algorithm

@@ -3,7 +3,10 @@
 import contextlib
 import math
 import os
+import select
 import signal
+import subprocess
+import sys
 import time
 import weakref
 from dataclasses import replace
@@ -202,3 +205,16 @@ def test_zeros_do_not_pass_for_a_long_softmax():
     expected = Expected(request)
     assert expected.check(request.run_reference()).ok
     assert not expected.check(torch.zeros(2, 100_000).half()).ok
+
+
+def test_a_busy_worker_and_its_children_end_with_the_parent(tmp_path):
+    """The worker waits for a child that holds a named pipe open, so the pipe's end shows that the child has ended."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    script = f"""
+import os
+from tritonops._tuning.worker import Worker
+Worker().call(os.system, "sleep 100 >{pipe}", timeout=100)
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as parent, open(pipe) as held:
+        parent.terminate()
+        assert select.select([held], [], [], 30)[0]

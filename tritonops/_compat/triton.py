@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -78,3 +80,20 @@ def interpreted_float(value: float) -> triton.language.tensor:
 
     float32 = triton.language.float32
     return triton.language.tensor(interpreter.TensorHandle(interpreter.np.array([value], "float32"), float32), float32)
+
+
+@contextlib.contextmanager
+def interpreted_asserts() -> Iterator[None]:
+    """The interpreter ignores a launch's `debug` option. In this block a failed `device_assert` raises."""
+    from triton.runtime import errors, interpreter
+
+    builder = interpreter.interpreter_builder
+    options, builder.options = builder.options, replace(builder.options, debug=True, sanitize_overflow=False)
+    try:
+        yield
+    except errors.InterpreterError as error:
+        if isinstance(error.__cause__, AssertionError):
+            raise RuntimeError(str(error.__cause__)) from None
+        raise
+    finally:
+        builder.options = options

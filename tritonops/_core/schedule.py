@@ -82,11 +82,12 @@ class Schedule:
     def launch(
         self, kernel: Any, grid: int | Sequence[int], tensors: Any, *args: Any, warps: int, stages: int = 1,
         registers: int | None = None,
-        dependent: bool = False,
+        dependent: bool = False, asserts: bool = False,
     ) -> None:  # fmt: skip
         """`dependent` lets the kernel start before the previous one ends: it must then call `await_previous`.
 
         Told no number of `registers`, ptxas may save some by spilling, or by keeping fewer loads in flight.
+        Without `asserts`, Triton compiles a kernel's `device_assert` away.
         """
         x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         # Configurations count warps of 32 threads, so that a tile means the same registers on every GPU.
@@ -97,6 +98,8 @@ class Schedule:
             options["enable_fp_fusion"] = False
         if dependent and self.target.dependent_launch:
             options["launch_pdl"] = True
+        if asserts:
+            options |= {"debug": True, "sanitize_overflow": False}
         self.launches.append(Launch(kernel, (x, y, z), tensors, args, options))
 
 

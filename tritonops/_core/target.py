@@ -17,6 +17,7 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 # Only hardware can show that dependent launches are right, and they have run on none.
 _DEPENDENT = os.environ.get("TRITONOPS_OVERLAP_LAUNCHES") == "1" and not INTERPRETING
 _SINGLE_PASS = os.environ.get("TRITONOPS_SINGLE_PASS") == "1"  # likewise
+_OLDEST_CUDA = 75
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,14 @@ class Target:
 
     @property
     def converts_to_float8(self) -> bool:
-        """To e4m3fn and e5m2 in one instruction, which rounds to nearest even and saturates."""
-        return self.backend == "cuda" and int(self.arch) >= 89
+        """From float32 in one step, to nearest even. For sm_89 Triton goes by way of float16, which rounds twice."""
+        return self.backend == "cuda" and int(self.arch) >= 90
 
 
 TARGETS = {
+    "t4": Target("Tesla T4", "cuda", 75, 40, 65_536, 4 << 20),
+    "a10": Target("NVIDIA A10", "cuda", 86, 72, 101_376, 6 << 20),
+    "l4": Target("NVIDIA L4", "cuda", 89, 58, 101_376, 48 << 20),
     "a100": Target("NVIDIA A100-SXM4-80GB", "cuda", 80, 108, 166_912, 40 << 20),
     "h100": Target("NVIDIA H100 80GB HBM3", "cuda", 90, 132, 232_448, 50 << 20, dependent_launch=_DEPENDENT),
     "h200": Target("NVIDIA H200", "cuda", 90, 132, 232_448, 60 << 20, dependent_launch=_DEPENDENT),
@@ -66,6 +70,12 @@ def target_of(device: torch.device) -> Target:
             gpu.warp_size,
         )
     capability = 10 * gpu.major + gpu.minor
+    if capability < _OLDEST_CUDA:
+        if device.type != "cuda":
+            return DEFAULT
+        raise NotImplementedError(
+            f"tritonops needs compute capability 7.5 (Turing) or newer, but {gpu.name} has {gpu.major}.{gpu.minor}"
+        )
     return Target(
         gpu.name,
         "cuda",

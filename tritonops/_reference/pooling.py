@@ -92,6 +92,8 @@ def lp_pool(x: Tensor, windows: Sequence[Windows], norm: float) -> Tensor:
 
 def max_unpool(x: Tensor, indices: Tensor, plane: Sequence[int]) -> Tensor:
     size, indices = math.prod(plane), indices.flatten(-len(plane))
-    y = x.new_zeros((*indices.shape[:-1], size + 1))  # the last cell takes whatever is out of range
-    y.scatter_(-1, indices.where((indices >= 0) & (indices < size), size), x.flatten(-len(plane)))
+    if (outside := indices[(indices < -1) | (indices >= size)]).numel():
+        raise RuntimeError(f"max_unpool: indices holds {int(outside[0])}, outside the result's plane of {tuple(plane)}")
+    y = x.new_zeros((*indices.shape[:-1], size + 1))  # the last cell takes the values whose index is -1
+    y.scatter_(-1, indices.where(indices >= 0, size), x.flatten(-len(plane)))
     return y[..., :size].unflatten(-1, tuple(plane))

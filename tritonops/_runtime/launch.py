@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from .._compat import cuda
-from .._compat.triton import flat_launcher, mend_interpreter
+from .._compat.triton import flat_launcher, interpreted_asserts, mend_interpreter
 from .._core.geometry import View
 from .._core.schedule import Launch, Schedule
 from .._core.target import INTERPRETING
@@ -131,7 +132,8 @@ def _interpreted(schedule: Schedule, given: Sequence[str], results: Sequence[Vie
             operands = launch.tensors._make(
                 view and slots[view.slot].detach().view(view.dtype) for view in launch.tensors
             )
-            launch.kernel[launch.grid](operands, *launch.args, **launch.options)
+            with interpreted_asserts() if "debug" in launch.options else contextlib.nullcontext():
+                launch.kernel[launch.grid](operands, *launch.args, **launch.options)
         return slots[results[0].slot] if len(results) == 1 else tuple(slots[view.slot] for view in results)
 
     return program

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from .workloads import Workload
 # Samples for each runner in a round, and how much slower than the best it may then be and stay in. Short rounds in
 # turn, rather than one long run each, spread any drift of the GPU's clocks over all.
 _ROUNDS = ((3, 1.25), (4, 1.10), (4, 1.05), (4, 1.05), (4, math.inf))
+_STREAM_SAMPLES = 5
 
 
 class Verdict(enum.StrEnum):
@@ -35,6 +37,7 @@ class Verdict(enum.StrEnum):
     FAILED = "does not run"
     CRASHED = "crashes"  # and takes the GPU's context with it
     WRONG = "wrong"
+    MORE_LAUNCHES = "slower without a CUDA graph"
     SLOW = "slow"  # timed, and dropped before the last round
     TIMED = "timed"
 
@@ -51,6 +54,11 @@ class Candidate:
 
     def drop(self, verdict: Verdict, reason: str) -> None:
         self.verdict, self.reason, self.timing = verdict, reason, None
+
+
+class _Runner(NamedTuple):
+    calls: Sequence[Callable[[], None]]  # one for each set of tensors
+    launches: int
 
 
 class _ContextLost(Exception):
@@ -98,9 +106,11 @@ class _Track:
         self._results = [first[view.slot] for view in request.results]
         self._sets = [list(first.values())]
         self._sets += [list(map(duplicate, first.values())) for _ in range(stopwatch.copies - 1)]
+        self._usual: _Runner | None = None  # of the first candidate that is right
+        self._usual_in_stream: Timing | None = None
 
     def admit(self, candidate: Candidate) -> Callable[[int], list[float]] | None:
-        """What takes samples of the candidate's time, if its results are right."""
+        """What takes samples of the candidate's time, if it is right and would not slow eager calls down."""
         schedule = self._request.schedule(candidate.config)
         scratch = {view.slot: self._empty(view) for view, _ in schedule.scratch}
         program = launch.load(
@@ -121,7 +131,15 @@ class _Track:
         if not accuracy.ok:
             candidate.drop(Verdict.WRONG, f"error {accuracy.error:.2g}, tolerance {accuracy.tolerance:.2g}")
             return None
-        return self._stopwatch.prepare([functools.partial(run, tensors) for tensors in self._sets])
+        runner = _Runner([functools.partial(run, tensors) for tensors in self._sets], len(schedule.launches))
+        self._usual = self._usual or runner
+        if runner.launches > self._usual.launches:  # a graph hides part of what each launch costs
+            usual = self._usual_in_stream or self._stopwatch.in_stream(self._usual.calls, _STREAM_SAMPLES)
+            self._usual_in_stream, own = usual, self._stopwatch.in_stream(runner.calls, _STREAM_SAMPLES)
+            if own.median > usual.median:
+                candidate.drop(Verdict.MORE_LAUNCHES, f"{own.median:.1f} µs against {usual.median:.1f}")
+                return None
+        return self._stopwatch.prepare(runner.calls)
 
     def _empty(self, view: View) -> Tensor:
         return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self._request.device)

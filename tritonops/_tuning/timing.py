@@ -60,16 +60,25 @@ class Stopwatch:
                 results = [calls[i % len(calls)]() for i in range(self._calls)]
             finally:
                 graph.capture_end()
-        return functools.partial(self._sample, graph, (calls, results))
+        return functools.partial(self._sample, graph.replay, (calls, results))
 
-    def _sample(self, graph: torch.cuda.CUDAGraph, kept_alive: Any, count: int) -> list[float]:
+    def in_stream(self, calls: Sequence[Callable[[], Any]], count: int) -> Timing:
+        """With no graph, as an eager program makes the calls. Each launch then costs the device and the host more."""
+
+        def replay() -> None:
+            for i in range(self._calls):
+                calls[i % len(calls)]()
+
+        return Timing.of(self._sample(replay, None, count))
+
+    def _sample(self, replay: Callable[[], None], kept_alive: Any, count: int) -> list[float]:
         with torch.cuda.device(self._device):
             events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-            graph.replay()  # untimed: it uploads the graph, and lets the host get ahead of the device
+            replay()  # untimed: it uploads the graph, and lets the host get ahead of the device
             for start, end in events:
                 self._flush.zero_()
                 start.record()
-                graph.replay()
+                replay()
                 end.record()
             events[-1][1].synchronize()
         return [1000 * start.elapsed_time(end) / self._calls for start, end in events]

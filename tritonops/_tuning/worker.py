@@ -6,6 +6,7 @@ an environment of its own before it imports Triton.
 
 from __future__ import annotations
 
+import fcntl
 import os
 import pickle
 import signal
@@ -28,9 +29,10 @@ class Worker:
 
     def __init__(self, environment: Mapping[str, str] | None = None, niceness: int = 0) -> None:
         self._connection, theirs = Pipe()
+        watched, self._lifeline = Pipe(duplex=False)
         self._output = tempfile.TemporaryFile()
         command = f"import os; os.nice({niceness}); from {__name__} import serve; serve({theirs.fileno()})"
-        with theirs:
+        with theirs, watched:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", command],
                 env={
@@ -41,9 +43,10 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), watched.fileno()],
                 process_group=0,  # Ctrl-C is for the parent to handle
             )
+            _kill_when_closed(watched, self._process.pid)
 
     @property
     def alive(self) -> bool:
@@ -74,11 +77,22 @@ class Worker:
     def close(self) -> None:
         self.kill()
         self._connection.close()
+        self._lifeline.close()
         self._output.close()
 
 
+def _kill_when_closed(pipe: Connection, group: int) -> None:
+    """Has the kernel kill a process group when the pipe's other end closes, as it does however this process ends.
+
+    A child that is busy could not notice by itself, and would keep the GPU.
+    """
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def serve(descriptor: int) -> None:
-    """The child's side. It ends with the parent, whose end of the connection then closes."""
+    """The child's side."""
     connection = Connection(descriptor)
     while True:
         message = connection.recv_bytes()

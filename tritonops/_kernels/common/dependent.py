@@ -11,13 +11,13 @@ import triton.language as tl
 
 @triton.jit
 def await_previous(DEPENDENT: tl.constexpr) -> None:
-    """Must come before the first store, and before any load of what an earlier kernel may still be writing."""
+    """Must come before the kernel's first load and its first store."""
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
 def admit_next(DEPENDENT: tl.constexpr) -> None:
-    """Lets the call's next launch start at once. A call's first launch does this only after `await_previous`."""
+    """Lets the next launch be set up at once. That one still waits for this one to end before it touches memory."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()

@@ -28,6 +28,7 @@ def tritonops_norm_apply(
 ) -> None:
     """FOLLOWS says that a first pass has just read the same input. This one then starts on what that left in L2."""
     program = tl.num_programs(0) - 1 - tl.program_id(0) if FOLLOWS else tl.program_id(0)
+    await_previous(tiling.DEPENDENT)
     apply_tiles(tensors, tiling, formula, merge, program, FOLLOWS)
 
 
@@ -38,10 +39,7 @@ def apply_tiles(
     first = place(tiling, program)
     tiles = stacked(tiling, first)
 
-    IS_READY: tl.constexpr = FOLLOWS & (tensors.early_sum is None)  # a first pass has waited for the input's writer
-    await_previous(tiling.DEPENDENT & (not IS_READY))
     inputs = read(tensors, tiling, tiles, LAST_USE=FOLLOWS)
-    await_previous(tiling.DEPENDENT & IS_READY)
     parameters = [fetch(tensors, tiling, tile) for tile in tiles]  # what is the same for every tile is loaded once
     centre, scale = 0.0, 1.0
     if merge is not None:

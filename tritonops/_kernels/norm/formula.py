@@ -16,7 +16,7 @@ from ..common.epilogue import Activate, accumulator, activate, exp, real, triton
 from ..common.space import Space
 from .quantization import Quantization
 from .rotation import Rotation
-from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load, store
+from .tiles import Inputs, Operands, Parameters, Tile, Tiling, await_loads, load, store
 
 Measure = Literal["centred", "exp", "value", "square", "abs", "negated_abs", "nonzero", "power"]
 Fold = Literal["mean", "sum", "max"]
@@ -116,7 +116,7 @@ class Terms(NamedTuple):
     FOLD: Any
     SCALE: Any
     CHANNELS: Any
-    PAIRWISE: Any  # whether sums take an order of their own, and not the one that is quickest for the tile
+    BATCH_INVARIANT: Any
 
 
 @triton.jit
@@ -211,5 +211,6 @@ def epilogue(
 
 @triton.jit
 def write(tensors: Operands, tiling: Tiling, tile: Tile, y: tl.tensor, s: tl.tensor) -> None:
+    await_loads(tiling)
     store(tensors.y, tiling.strides.y, tiling, tile, y)
     store(tensors.sum, tiling.strides.sum, tiling, tile, s)

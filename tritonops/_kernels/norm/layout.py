@@ -44,12 +44,16 @@ class Layout:
     def strides(self) -> Any:
         return self._addressing[0]
 
+    @property
+    def _vector(self) -> int:
+        return self.views["x"].vector if "x" in self.views else 1
+
     def launch(self, schedule: Schedule, kernel: Any, *args: Any, warps: int) -> None:
         """`kernel(tensors, tiling, *args)`, which must call `await_previous`."""
-        tiling = self.tiling(schedule)
+        tiling = self.tiling(schedule, warps)
         schedule.launch(kernel, self.programs, Operands(**self.views), tiling, *args, warps=warps, dependent=True)
 
-    def tiling(self, schedule: Schedule) -> Tiling:
+    def tiling(self, schedule: Schedule, warps: int) -> Tiling:
         rows, cols, across = extent(self.rows), extent(self.cols), self._is_contiguous(self.rows)
         is_even = all(dim.fixed for dim in self.cols) and cols and cols % self.block_cols == 0
         return Tiling(
@@ -71,6 +75,7 @@ class Layout:
                 BATCHED=bool(self.batch),
                 ROWS_FIRST=across and not self._is_contiguous(self.cols),
                 DEPENDENT=schedule.target.dependent_launch,
+                REPLICATED=warps > 1 and self.block_rows * self.block_cols < 32 * warps * self._vector,
             ),
         )
 
@@ -114,7 +119,7 @@ class Layout:
 
     def _unit(self, numbers: Sequence[int]) -> int:
         """How many elements the compiler may take in one access, as far as these sizes or strides have a say."""
-        vector = self.views["x"].vector if "x" in self.views else 1
+        vector = self._vector
         unit = math.gcd(vector, *numbers)
         is_model = any(self._is_contiguous(axis) and axis[0].fixed for axis in (self.rows, self.cols))
         return unit if is_model or unit == vector or (unit == 4 and _SHORT // 4 < min(numbers) <= _SHORT) else 1

@@ -27,6 +27,8 @@ _MOST_PARTS = 8192  # one program merges them in registers
 _MOST_IN_A_SLAB = 256  # splits of one reduction, which every program of the second pass merges
 _MOST_STEPS = 256  # a lane adds up its steps one after another, so more would cost digits
 _INVARIANT_STEPS = 4  # of a split, where the batch has no say: partial results then stay under 2% of the input
+_STAGES = 3  # two steps in flight hide memory's latency
+_EXCHANGE_BYTES = 16 << 10  # of shared memory, left for the warps to exchange their sums
 _SHORT_RUN = 16 * VECTOR_BYTES
 
 
@@ -191,13 +193,20 @@ def launch_merge(partials: Partials, space: Space, schedule: Schedule) -> None:
     tiles.launch(schedule, tritonops_merge_moments, terms, partials.parts, warps=warps)
 
 
-def _split(space: Space, target: Target, warps: int, waves: int, vectors: int = 8, stages: int = 3) -> Split:
+def _split(space: Space, target: Target, warps: int, waves: int, vectors: int = 8, stages: int | None = None) -> Split:
     vector, run = space.views["x"].vector, channels(space, target)
     rows = 1
     if run:
         widths = powers_of_two(4 * vector, max(4, vectors) * vector)
         rows = next((rows for rows in reversed(widths) if wasted(run, rows) <= 1 / 4), widths[0])
-    return Split(rows, max(1, 32 * warps * vector // rows), warps, waves, stages)
+    cols = max(1, 32 * warps * vector // rows)
+    return Split(rows, cols, warps, waves, stages or _stages_that_fit(space, target, rows * cols))
+
+
+def _stages_that_fit(space: Space, target: Target, tile: int) -> int:
+    """Each stage but one keeps a step's tiles of every input in shared memory."""
+    element_bytes = sum(space.views[role].dtype.itemsize for role in INPUTS if role in space.views)
+    return min(_STAGES, 1 + (target.shared_memory - _EXCHANGE_BYTES) // (_CHUNKS * tile * element_bytes))
 
 
 def heuristic(space: Space, target: Target) -> Split:

@@ -23,7 +23,7 @@ from .layout import Layout
 from .quantization import Format, peaks, quantize, scale_rows
 from .rotation import Turn, by_pieces, fetch_angles, rotate
 from .statistics import publish, summarize
-from .tiles import ANGLES, INPUTS, PARAMETERS, Operands, Tiling, load, place, side_by_side, store
+from .tiles import ANGLES, INPUTS, PARAMETERS, Operands, Tiling, await_loads, load, place, side_by_side, store
 
 _MOST_CHUNKS = 10
 _MOST_ELEMENTS = 40960  # of a program, in float32: five eighths of a multiprocessor's registers
@@ -60,6 +60,7 @@ def tritonops_norm_resident(
             if k + AHEAD < tiling.CHUNKS:
                 parameters += (fetch(tensors, tiling, tiles[k + AHEAD]),)
             ys += (epilogue(tensors, formula, sums[k], centre, scale, parameters[k]),)
+            await_loads(tiling)
             if turn is None and form is None:  # no tile waits for another, so each frees its registers at once
                 store(tensors.y, tiling.strides.y, tiling, tiles[k], ys[k])
             store(tensors.sum, tiling.strides.sum, tiling, tiles[k], sums[k])
@@ -235,7 +236,7 @@ def heuristic(space: Space, formula: Formula, multiprocessors: int) -> Config | 
 
 
 def invariant(space: Space, formula: Formula) -> Config | None:
-    """The order of a pairwise sum depends on the tiles' width alone, and this one on nothing but the length."""
+    """A lane adds up its chunks in float32, so their width must follow from nothing but the row's length."""
     return _fitted(space, formula, _Row.of(space, formula).width(space.views["x"].vector))
 
 

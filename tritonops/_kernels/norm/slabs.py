@@ -101,7 +101,7 @@ def launch(
         tensors, spans = tensors._replace(counters=counters), [(0, slabs * stage + firsts + left)]
     else:
         spans = [(seconds, firsts), *((slab * stage, stage) for slab in range(1, slabs)), (slabs * stage, left)]
-    tilings = [layout.tiling(schedule) for layout in layouts]
+    tilings = [layout.tiling(schedule, partials.warps) for layout in layouts]
     for start, programs in spans:
         arguments = (*tilings, terms, merge, *passes, number(start), *partials.constants)
         schedule.launch(tritonops_norm_slabs, programs, tensors, *arguments, warps=partials.warps, dependent=True)

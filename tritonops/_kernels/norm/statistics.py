@@ -13,8 +13,9 @@ import triton.language as tl
 from ..common.axes import whole
 from ..common.epilogue import activate, exp, value_of
 from ..common.fence import issue_loads
+from ..common.reproducible import reproducible_sum
 from .formula import Terms, prologue, read
-from .tiles import Operands, Strides, Tile, Tiling, load, side_by_side, store
+from .tiles import Operands, Strides, Tile, Tiling, await_loads, load, side_by_side, store
 
 INF = tl.constexpr(float("inf"))
 
@@ -54,13 +55,9 @@ def _measure(x: tl.tensor, formula: Terms) -> tl.tensor:
 
 
 @triton.jit
-def _sum(x: tl.tensor, formula: Terms) -> tl.tensor:
-    """Along the last axis. The order of `tl.sum` follows the threads' layout, and that of a sum of two cannot."""
-    if formula.PAIRWISE:
-        for _ in tl.static_range(16):
-            if x.shape[-1] > 1:
-                x = tl.sum(tl.reshape(x, (x.numel // x.shape[-1], x.shape[-1] // 2, 2)), 2)
-    return tl.sum(x, -1, keep_dims=True)
+def sum_lanes(x: tl.tensor, formula: Terms) -> tl.tensor:
+    """Along the last axis, which is kept."""
+    return reproducible_sum(x) if formula.BATCH_INVARIANT else tl.sum(x, -1, keep_dims=True)
 
 
 @triton.jit
@@ -69,7 +66,7 @@ def _total(x: tl.tensor, formula: Terms) -> tl.tensor:
         nan = tl.sum(tl.where(x == x, 0.0, x), -1, keep_dims=True)
         total = tl.where(nan == 0, tl.max(x, -1, keep_dims=True), nan)
     else:
-        total = _sum(x, formula)
+        total = sum_lanes(x, formula)
     return total
 
 
@@ -99,7 +96,7 @@ def _deviations(values: tl.tuple, tiles: tl.tuple, pivot: tl.tensor) -> tl.tuple
 @triton.jit
 def _corrected(pivot: tl.tensor, first: tl.tensor, second: tl.tensor, formula: Terms, share: tl.tensor) -> tl.tuple:
     """Mean and centred sum of squares, from lanes of deviations about a pivot near the mean."""
-    first, second = _sum(first, formula), _sum(second, formula)
+    first, second = sum_lanes(first, formula), sum_lanes(second, formula)
     total = second - first * (first * share)
     return pivot + first * share, tl.where(total < 0, 0.0, total)
 
@@ -108,7 +105,7 @@ def _corrected(pivot: tl.tensor, first: tl.tensor, second: tl.tensor, formula: T
 def summarize(values: tl.tuple, tiles: tl.tuple, formula: Terms, share: tl.tensor) -> tl.tuple:
     """Of tiles that hold whole rows. `share` is one over a row's length."""
     if formula.MEASURE == "centred":
-        pivot = _finite(_sum(_fold(values, tiles, False), formula) * share)
+        pivot = _finite(sum_lanes(_fold(values, tiles, False), formula) * share)
         first, second = _deviations(values, tiles, pivot)
         centre, total = _corrected(pivot, first, second, formula, share)
     elif formula.MEASURE == "exp":
@@ -125,7 +122,7 @@ def summarize(values: tl.tuple, tiles: tl.tuple, formula: Terms, share: tl.tenso
 def _merge(count: tl.tensor, centre: tl.tensor, total: tl.tensor, formula: Terms, share: tl.tensor) -> tl.tuple:
     """Of lanes that each stand for `count` elements. One that stands for none holds a neutral, finite centre."""
     if formula.MEASURE == "centred":
-        pivot = _finite(_sum(centre * (count * share), formula))
+        pivot = _finite(sum_lanes(centre * (count * share), formula))
         first = count * (centre - pivot)
         centre, total = _corrected(pivot, first, total + first * (centre - pivot), formula, share)
     elif formula.MEASURE == "exp":
@@ -143,8 +140,10 @@ def read_all(tensors: Operands, tiling: Tiling, formula: Terms, tiles: tl.tuple,
     if FENCED:
         issue_loads()
     sums = [prologue(tensors, tiling, formula, each) for each in inputs]
-    for k in tl.static_range(len(tiles)):
-        store(tensors.early_sum, tiling.strides.early_sum, tiling, tiles[k], sums[k])
+    if tensors.early_sum is not None:
+        await_loads(tiling)
+        for k in tl.static_range(len(tiles)):
+            store(tensors.early_sum, tiling.strides.early_sum, tiling, tiles[k], sums[k])
     return sums
 
 
@@ -237,4 +236,5 @@ def publish(
 @triton.jit
 def _blend(pointer: tl.tensor, strides: Strides, tiling: Tiling, formula: Terms, tile: Tile, value: tl.tensor) -> None:
     old, momentum = load(pointer, strides, tiling, tile).to(formula.DTYPE), value_of(formula.momentum, formula.DTYPE)
+    tl.debug_barrier()  # every warp loads a copy of the old value, and one of them overwrites it
     store(pointer, strides, tiling, tile, old * (1.0 - momentum) + value * momentum)

@@ -78,6 +78,7 @@ class Tiling(NamedTuple):
     BATCHED: Any
     ROWS_FIRST: Any  # which axis neighbouring programs lie along
     DEPENDENT: Any
+    REPLICATED: Any  # whether a tile is so small that several warps may each hold a copy of an element
 
 
 class Tile(NamedTuple):
@@ -224,3 +225,14 @@ def store(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, valu
         else:
             pointers, mask = locate(pointer, strides, tiling, tile, columns(tiling, tile))
         tl.store(pointers, value, mask)
+
+
+@triton.jit
+def await_loads(tiling: Tiling) -> None:
+    """Call it between the loads of a tile and its stores, which may go to the same memory.
+
+    Where several warps load one element, only one of them stores it. That one must not get there before the others
+    have loaded, or they would compute with its result.
+    """
+    if tiling.REPLICATED:
+        tl.debug_barrier()

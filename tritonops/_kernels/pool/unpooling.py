@@ -59,7 +59,10 @@ def tritonops_unpool_scatter(tensors: Tensors, walk: Walk) -> None:
     value = tl.load(tensors.x + offset(serial, walk.x))
     index = tl.load(tensors.indices + offset(serial, walk.indices))
     target = offset(serial, walk.plane) + index.to(walk.INDEX) * whole(walk.plane_stride, walk.INDEX)
-    tl.store(tensors.y + target, value, valid & (index >= 0) & (index < whole(walk.plane_size, walk.INDEX)))
+    inside = (index >= 0) & (index < whole(walk.plane_size, walk.INDEX))
+    # Pooling gives the index -1 to a window that lies wholly in the padding.
+    tl.device_assert(inside | (index == -1), "max_unpool: indices holds a value outside the result's plane")
+    tl.store(tensors.y + target, value, valid & inside)
 
 
 @dataclass(frozen=True)
@@ -102,4 +105,6 @@ class Unpooling:
             **constants(BLOCK=config["block"], DEPENDENT=dependent),
         )
         programs, tensors = cdiv(x.numel, config["block"]), Tensors(x, self.indices, y)
-        schedule.launch(tritonops_unpool_scatter, programs, tensors, walk, warps=config["warps"], dependent=True)
+        schedule.launch(
+            tritonops_unpool_scatter, programs, tensors, walk, warps=config["warps"], dependent=True, asserts=True
+        )

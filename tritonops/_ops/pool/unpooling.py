@@ -58,7 +58,7 @@ def max_unpool1d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_unpool1d`. An index outside the result is ignored."""
+    """`torch.nn.functional.max_unpool1d`. The index -1 is ignored."""
     return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
 
 
@@ -67,7 +67,7 @@ def max_unpool2d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_unpool2d`. An index outside the result is ignored."""
+    """`torch.nn.functional.max_unpool2d`. The index -1 is ignored."""
     return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
@@ -76,5 +76,5 @@ def max_unpool3d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_unpool3d`. An index outside the result is ignored."""
+    """`torch.nn.functional.max_unpool3d`. The index -1 is ignored."""
     return _max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
