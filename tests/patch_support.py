@@ -1,4 +1,4 @@
-"""What the tests of `patch` share. The pickle in samples/ names these classes."""
+"""What the tests of `patch` share. The pickles in samples/ name these classes."""
 
 import copy
 import io
@@ -15,9 +15,10 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def patched(module, **options):
+def patched(module, replace="all", **options):
+    """By default the kernels take every size, since the tests' inputs are small."""
     twin = copy.deepcopy(module)
-    report = tritonops.patch(twin, **options)
+    report = tritonops.patch(twin, replace=replace, **options)
     assert report.swapped and not report.left, report
     return twin
 
@@ -93,3 +94,31 @@ class WideLayerNorm(nn.LayerNorm):
     def forward(self, inputs):
         weight, bias = (None if p is None else p.float() for p in (self.weight, self.bias))
         return F.layer_norm(inputs.float(), self.normalized_shape, weight, bias, self.eps).to(inputs.dtype)
+
+
+class FlooredNorm(nn.Module):
+    """As Wan's."""
+
+    def __init__(self):
+        super().__init__()
+        self.gamma, self.scale = nn.Parameter(torch.ones(8, 1)), 8**0.5
+
+    def forward(self, x):
+        return F.normalize(x, dim=1) * self.scale * self.gamma
+
+
+ACTIVATIONS = {"silu": F.silu, "sigmoid": torch.sigmoid, "relu": F.relu}
+
+
+class GatedNorm(nn.Module):
+    def __init__(self, activation="silu", groups=1, first=False):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(24)), 1e-2
+        self.activation, self.groups, self.first = activation, groups, first
+
+    def forward(self, x, z=None):
+        gate = 1 if z is None else ACTIVATIONS[self.activation](z.float())
+        wide = x.float() * gate if self.first else x.float()
+        wide = wide.view(*x.shape[:-1], self.groups, 24 // self.groups)
+        y = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)).view(x.shape)
+        return self.weight * (y if self.first else y * gate).to(x.dtype)

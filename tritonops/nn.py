@@ -6,6 +6,7 @@ operands of its op by keyword. While autograd is recording for a module it uses 
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -80,7 +81,7 @@ class _OnKernels(OnKernels):
         if cls.__module__ != __name__ or cls.__name__.startswith("_"):
             return
         if base in FORWARDS and base.__name__ == cls.__name__:
-            cls._op, cls._forward = FORWARDS[base][0], staticmethod(FORWARDS[base][1])
+            cls._op, cls._forward = FORWARDS[base][0], staticmethod(functools.partial(FORWARDS[base][1], kernel))
             cls.__doc__ = f"`torch.nn.{base.__name__}` on the kernels, followed by `activation`."
             cls.__init__ = _constructor(cls, base)  # type: ignore[method-assign]
         parameters = OPERATORS[cls._op].definition.signature.parameters

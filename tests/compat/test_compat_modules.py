@@ -25,3 +25,11 @@ def test_a_module_shows_all_that_it_registered():
     assert modules.unbatched_rank(norm) == 3
     with pytest.raises(ValueError, match="2D input"):
         modules.check_rank(norm, torch.ones(3, 3))
+
+
+def test_a_submodule_and_a_parametrization_are_seen():
+    model = torch.nn.Sequential(norm := torch.nn.LayerNorm(3))
+    assert modules.submodule(model, "0") is norm and modules.submodule(model, "1") is None
+    assert not modules.is_parametrized(norm)
+    torch.nn.utils.parametrize.register_parametrization(norm, "weight", torch.nn.Tanh())
+    assert modules.is_parametrized(norm)

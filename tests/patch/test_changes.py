@@ -6,8 +6,10 @@ import functools
 import pickle
 import random
 import sys
+import types
 import warnings
 
+import patch_support
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,6 +109,14 @@ def enclosing(factor):
 EnclosedNorm, FACTOR = enclosing(1)
 
 
+class DefaultedNorm(LlamaNorm):
+    def _scaled(self, y, factor=1):
+        return y * factor
+
+    def forward(self, x):
+        return self._scaled(super().forward(x))
+
+
 class LiteralNorm(LlamaNorm):
     def forward(self, x):
         return F.rms_norm(x, (8,), self.weight, 1e-2)
@@ -119,6 +129,7 @@ class Doubling(torch.Tensor):
         return 2 * result.as_subclass(torch.Tensor) if func is F.layer_norm else result
 
 
+DOUBLING_F = types.SimpleNamespace(layer_norm=doubling(F.layer_norm))
 GROUPS, LAYER, BATCH = (functools.partial(*each) for each in [(nn.GroupNorm, 2), (nn.LayerNorm,), (nn.BatchNorm2d,)])
 # How to make a module of 8 channels, a change, and a word of the one warning that it then gives, if any.
 CHANGES = {
@@ -134,6 +145,9 @@ CHANGES = {
     "an attribute that was missing": (GemmaNorm, assign(gain=3.0), "gain has changed"),
     "a class's attribute": (GemmaNorm, lambda m, mp: mp.setattr(GemmaNorm, "offset", 0.0), "offset has changed"),
     "a global": (SwitchedNorm, lambda m, mp: mp.setitem(globals(), "DOUBLED", True), "DOUBLED has changed"),
+    "a closure": (EnclosedNorm, lambda m, mp: mp.setattr(FACTOR, "cell_contents", 2), "has changed"),
+    "a default": (DefaultedNorm, lambda m, mp: mp.setattr(DefaultedNorm._scaled, "__defaults__", (2,)), "has changed"),
+    "a setting of torch's": (lambda _: nn.AvgPool2d(2), assign(stride=1), None),
     "a helper on the instance": (GemmaNorm, assign(_norm=torch.tanh), "_norm has changed"),
     "a helper on the class": (GemmaNorm, wrap(GemmaNorm, "_norm"), "_norm has changed"),
     "torch's forward": (GROUPS, wrap(nn.GroupNorm, "forward"), "forward has changed"),
@@ -147,9 +161,12 @@ CHANGES = {
     "integers": (LlamaNorm, assign(weight=nn.Parameter(ramp().int(), False)), "its parameters are not"),
     "a padding mode": (lambda n: nn.Conv2d(n, n, 1, padding=1), assign(padding_mode="reflect"), "padding_mode"),
 }
-# A compiled graph is not guarded against these.
+# Dynamo does not guard a graph against these, with or without `patch`, or cannot trace them.
 EAGER_CHANGES = {
-    "a closure": (EnclosedNorm, lambda m, mp: mp.setattr(FACTOR, "cell_contents", 2), "has changed"),
+    "a function of torch": (LlamaNorm, wrap(torch, "rsqrt"), "rsqrt has changed"),
+    "what torch's function calls": (LAYER, wrap(torch, "layer_norm"), "layer_norm has changed"),
+    "a method of tensors": (LlamaNorm, wrap(torch.Tensor, "mean"), "mean has changed"),
+    "a module under another's name": (WideLayerNorm, lambda m, mp: mp.setattr(patch_support, "F", DOUBLING_F), "F has"),
     "torch's function": (GROUPS, wrap(F, "group_norm"), "group_norm has changed"),
     "a variant's function": (WideLayerNorm, wrap(F, "layer_norm"), "layer_norm has changed"),
     "float8": (WideLayerNorm, to_float8, "its parameters are not"),
@@ -168,7 +185,8 @@ def check_change(name, monkeypatch, compile=lambda module: module):
     module, x = randomized(make(8)), randn(*SHAPE)
     twin = patched(module, layers=True)
     run = compile(twin)
-    run(x)
+    for _ in range(2):  # the second call takes the shortcut that the first one left
+        run(x)
     change(module, monkeypatch)
     change(twin, monkeypatch)
     with our_warnings() as said, calls() as seen:
@@ -285,7 +303,7 @@ def test_accelerates_hooks_come_and_go(steps):
     act = {
         "+": lambda model: [hooks.add_hook_to_module(module, hooks.ModelHook()) for module in model.modules()],
         "-": lambda model: hooks.remove_hook_from_module(model, recurse=True),
-        "p": tritonops.patch,
+        "p": functools.partial(tritonops.patch, replace="all"),
         "u": tritonops.unpatch,
     }
     layers = [nn.GroupNorm(2, 8), LlamaNorm(8), *[BatchNormAct(8)] * ("-" in steps)]
@@ -368,7 +386,7 @@ def test_random_changes_leave_twins_alike(seed, monkeypatch):
     twin, when = copy.deepcopy(module), rng.randrange(2)
     for turn in range(5):
         if turn == when or rng.random() < 0.2:
-            swapped = tritonops.patch(twin).swapped
+            swapped = tritonops.patch(twin, replace="all").swapped
         elif turn < when:
             swapped = []
         step = random_step(rng, monkeypatch, type(module))

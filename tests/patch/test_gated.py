@@ -4,36 +4,18 @@ import importlib
 
 import pytest
 import torch
-import torch.nn.functional as F
 from model_support import agree, calls, randomized
-from patch_support import patched, randn, saved_and_loaded
-from torch import nn
+from patch_support import ACTIVATIONS, GatedNorm, patched, randn, saved_and_loaded
 
 import tritonops
 
 pytestmark = pytest.mark.filterwarnings("error:tritonops")
-
-ACTIVATIONS = {"silu": F.silu, "sigmoid": torch.sigmoid, "relu": F.relu}
 
 
 @pytest.fixture(autouse=True)
 def _inference():
     with torch.no_grad():
         yield
-
-
-class GatedNorm(nn.Module):
-    def __init__(self, activation="silu", groups=1, first=False):
-        super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(24)), 1e-2
-        self.activation, self.groups, self.first = activation, groups, first
-
-    def forward(self, x, z=None):
-        gate = 1 if z is None else ACTIVATIONS[self.activation](z.float())
-        wide = x.float() * gate if self.first else x.float()
-        wide = wide.view(*x.shape[:-1], self.groups, 24 // self.groups)
-        y = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)).view(x.shape)
-        return self.weight * (y if self.first else y * gate).to(x.dtype)
 
 
 def theirs(model, name, *args, **kwargs):
@@ -58,7 +40,7 @@ GATED = {
 def test_gated_norms_keep_values_strides_and_dtypes(name):
     module = randomized(GATED[name]())
     twin = patched(module)
-    assert tritonops.patch(twin).swapped[0].outcome == f"gated_rms_norm {name.rpartition(': ')[2]}"
+    assert tritonops.patch(twin, replace="all").swapped[0].outcome == f"gated_rms_norm {name.rpartition(': ')[2]}"
     for x_dtype, gate_dtype in ((torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)):
         x, gate = randn(2, 3, 24, dtype=x_dtype), randn(2, 3, 40, dtype=gate_dtype)[..., :24]
         with calls() as seen:

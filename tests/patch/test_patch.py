@@ -79,8 +79,8 @@ VARIANTS = {
     "diffusers.models.normalization:RMSNorm": ((8, 1e-6), {"bias": True}, LAST, "rms_norm"),
     "diffusers.models.normalization:FP32LayerNorm": ((8,), {}, LAST, "layer_norm"),
     "diffusers.models.normalization:GlobalResponseNorm": ((8,), {}, LAST, "global_response_norm"),
-    f"{WAN}:WanRMS_norm": ((8,), {"images": False}, (2, 8, 3, 2, 8), "rms_norm over dim 1"),
-    f"{WAN}:WanRMS_norm:": ((8,), {"channel_first": False, "bias": True}, LAST, "rms_norm"),
+    f"{WAN}:WanRMS_norm": ((8,), {"images": False}, (2, 8, 3, 2, 8), "normalize over dim 1"),
+    f"{WAN}:WanRMS_norm:": ((8,), {"channel_first": False, "bias": True}, LAST, "normalize"),
 }
 
 
@@ -105,7 +105,7 @@ def same_or_refused(twin, module, x):
 def test_variants_keep_values_strides_and_dtypes(name):
     module, x = variant(name)
     twin = copy.deepcopy(module)
-    assert [entry.outcome for entry in tritonops.patch(twin).swapped] == [VARIANTS[name][-1]]
+    assert [entry.outcome for entry in tritonops.patch(twin, replace="all").swapped] == [VARIANTS[name][-1]]
     assert isinstance(twin, type(module)) and type(twin).__name__ == type(module).__name__
     with calls() as seen:
         for view in layouts(x):
@@ -179,7 +179,7 @@ IMPOSTORS = {
     "weight unused": (lambda m, x: F.rms_norm(x, (8,), None, m.variance_epsilon), "no known formula"),
     "slightly scaled": (lambda m, x: Llama.forward(m, x) * 1.001, "no known formula"),
     "normalizes with a high floor": (lambda m, x: F.normalize(x, dim=-1, eps=1e-4) * 8**0.5 * m.weight, "normalize"),
-    "normalizes to another length": (lambda m, x: F.normalize(x, dim=-1) * 3 * m.weight, "no known formula"),
+    "normalizes to another length": (lambda m, x: F.normalize(x, dim=-1) * 3 * m.weight, "normalize"),
     "clamps far out": (lambda m, x: Llama.forward(m, x.clamp(-1e4, 1e4)), "calls clamp"),
     "branches on data": (lambda m, x: x if x.sum() > 1e9 else Llama.forward(m, x), "calls"),
     "in place": (lambda m, x: x.mul_(0).add_(x), "changes its input"),
@@ -274,7 +274,7 @@ def test_idempotent_and_reversible_with_keys_and_hooks_kept():
     model, x = small_model()
     model[1].register_forward_hook(lambda module, args, y: y * 2 + 1)
     classes, state, want = [type(m) for m in model], model.state_dict(keep_vars=True), model(x)
-    assert tritonops.patch(model) == tritonops.patch(model)
+    assert tritonops.patch(model, replace="all") == tritonops.patch(model, replace="all")
     assert type(model[1]).__mro__[1] is nn.BatchNorm2d
     assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in state.items()]
     with calls() as seen:
@@ -287,7 +287,7 @@ def test_idempotent_and_reversible_with_keys_and_hooks_kept():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_a_copy_reads_its_own_parameters(duplicate):
     model, x = small_model()
-    tritonops.patch(model)
+    tritonops.patch(model, replace="all")
     twin = randomized(duplicate(model)).double()
     twin[5].variance_epsilon = 0.5
     with calls() as seen:
@@ -330,7 +330,7 @@ def test_vmap_and_tracing_use_torch():
 def test_skip_leaves_the_ops_that_it_names():
     model, x = small_model()
     want = model(x)
-    report = tritonops.patch(model, skip=("batch_norm", "rms_norm"))
+    report = tritonops.patch(model, skip=("batch_norm", "rms_norm"), replace="all")
     assert [(e.name, e.outcome) for e in report.left] == [("1", "skip names batch_norm"), ("5", "skip names rms_norm")]
     with pytest.raises(ValueError, match=r"skip must name ops .* got 'BatchNorm2d'"):
         tritonops.patch(model, skip=["BatchNorm2d"])
@@ -359,7 +359,7 @@ def test_a_patched_model_compiles_whole(dtype):
 
 def test_the_report_reads_well():
     model = nn.ModuleDict({f"n{i}": nn.LayerNorm(4) for i in range(3)} | {"a\x1b[2J": nn.FractionalMaxPool2d(2, 2)})
-    assert str(tritonops.patch(model)).splitlines() == [
+    assert str(tritonops.patch(model, replace="all")).splitlines() == [
         "3 swapped",
         "    3 x LayerNorm -> layer_norm  (n0, n1, ...)",
         "1 left to PyTorch",

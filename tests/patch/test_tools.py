@@ -103,3 +103,15 @@ def test_export_with_gradients_on_says_what_to_do(make, strict):
     (message,) = [str(w.message) for w in caught if "tritonops" in str(w.message)]
     assert "call torch.export.export under torch.no_grad()" in message
     assert len(our_ops(torch.export.export(model, (x,), strict=strict))) == len(model)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_exported_with_a_contiguous_image_takes_a_channels_last_one(strict):
+    class Flattened(nn.Sequential):
+        def forward(self, x):
+            return self[0](x).view(2, -1)
+
+    model, x = Flattened(nn.InstanceNorm2d(4)), randn(2, 4, 3, 5)
+    program = torch.export.export(patched(model), (x,), strict=strict)
+    assert len(our_ops(program)) == 1
+    agree(program.module()(x.contiguous(memory_format=torch.channels_last)), model(x))

@@ -33,6 +33,16 @@ def submodules(module: torch.nn.Module) -> Collection[str]:
     return module._modules
 
 
+def submodule(module: torch.nn.Module, name: str) -> Any:
+    """Or None. Like `attribute`, it spares `getattr`'s failed look-up."""
+    return module._modules.get(name)
+
+
+def is_parametrized(module: torch.nn.Module) -> bool:
+    """The public test goes through a failed look-up, which costs as much as a launch."""
+    return "parametrizations" in module._modules
+
+
 def check_rank(norm: Any, input: torch.Tensor) -> None:
     """As torch's batch and instance norm modules do, with their own message."""
     norm._check_input_dim(input)

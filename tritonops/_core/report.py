@@ -20,14 +20,22 @@ class Entry(NamedTuple):
 class Report:
     swapped: list[Entry] = field(default_factory=list)
     left: list[Entry] = field(default_factory=list)
+    # By a swapped module's name: the fewest elements of an input for which an eager call on a GPU runs the kernels.
+    thresholds: dict[str, int] = field(default_factory=dict)
 
     def extend(self, other: Report) -> None:
         self.swapped += other.swapped
         self.left += other.left
+        self.thresholds |= other.thresholds
 
     def __repr__(self) -> str:
-        lines = [f"{len(self.swapped)} swapped", *_grouped(self.swapped, " -> ")]
+        swapped = [entry._replace(outcome=entry.outcome + self._condition(entry.name)) for entry in self.swapped]
+        lines = [f"{len(swapped)} swapped", *_grouped(swapped, " -> ")]
         return "\n".join([*lines, f"{len(self.left)} left to PyTorch", *_grouped(self.left, ": ")])
+
+    def _condition(self, name: str) -> str:
+        threshold = self.thresholds.get(name)
+        return f", in eager GPU calls from a threshold of {threshold:,} elements" if threshold else ""
 
 
 def _grouped(entries: list[Entry], joint: str) -> Iterator[str]:

@@ -17,6 +17,10 @@ from .norm import lrn, norms, response, tracked  # noqa: F401
 from .pool import adaptive, sliding, unpooling  # noqa: F401
 
 TENSORS = ("running_mean", "running_var", "weight", "bias")  # all that torch's modules hand to an op
+SWITCHES = ("affine", "num_features", "padding_mode", "track_running_stats")  # that decide a call, but are no argument
+
+# Gives an op's function by its name, as `kernel` does. Each forward takes one, so that a caller can see its call.
+Find = Callable[[str], Callable[..., Any]]
 
 
 class OnKernels(nn.Module):
@@ -35,12 +39,12 @@ def own_copy(forward: Any, cls: type) -> Any:
     return copy
 
 
-def by_signature(op: str, names: Sequence[str], m: Any, input: Tensor, **fused: Any) -> Any:
+def by_signature(op: str, names: Sequence[str], find: Find, m: Any, input: Tensor, **fused: Any) -> Any:
     """Most of torch's modules keep each argument of their function in an attribute of the same name."""
-    return kernel(op)(input, *[attribute(m, name) for name in names], **fused)
+    return find(op)(input, *[attribute(m, name) for name in names], **fused)
 
 
-def batch_norm(m: Any, input: Tensor, **fused: Any) -> Any:
+def batch_norm(find: Find, m: Any, input: Tensor, **fused: Any) -> Any:
     check_rank(m, input)
     mean, var, weight, bias = [attribute(m, name) for name in TENSORS]
     momentum = m.momentum or 0.0
@@ -50,26 +54,26 @@ def batch_norm(m: Any, input: Tensor, **fused: Any) -> Any:
     elif batches is not None and m.momentum is None:  # a plain average over all batches so far
         momentum = 1 / (float(batches) + 1)
     training = m.training or (mean is None and var is None)
-    result = kernel("batch_norm")(input, mean, var, weight, bias, training, momentum, m.eps, **fused)
+    result = find("batch_norm")(input, mean, var, weight, bias, training, momentum, m.eps, **fused)
     if batches is not None:  # only now: if the op refuses, PyTorch takes the call and counts it
         batches.add_(1)
     return result
 
 
-def instance_norm(m: Any, input: Tensor, **fused: Any) -> Any:
+def instance_norm(find: Find, m: Any, input: Tensor, **fused: Any) -> Any:
     check_rank(m, input)
     if input.dim() == unbatched_rank(m):
-        result = instance_norm(m, input.unsqueeze(0), **fused)
+        result = instance_norm(find, m, input.unsqueeze(0), **fused)
         return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
     if m.affine and input.shape[1] != m.num_features:
         raise ValueError(f"input must have num_features={m.num_features} channels, got shape {tuple(input.shape)}")
     own = m.training or not m.track_running_stats
     tensors = [attribute(m, name) for name in TENSORS]
-    return kernel("instance_norm")(input, *tensors, own, m.momentum or 0.0, m.eps, **fused)
+    return find("instance_norm")(input, *tensors, own, m.momentum or 0.0, m.eps, **fused)
 
 
-def max_unpool(op: str, m: Any, input: Tensor, indices: Tensor, output_size: Any = None) -> Tensor:
-    return kernel(op)(input, indices, m.kernel_size, m.stride, m.padding, output_size)
+def max_unpool(op: str, find: Find, m: Any, input: Tensor, indices: Tensor, output_size: Any = None) -> Tensor:
+    return find(op)(input, indices, m.kernel_size, m.stride, m.padding, output_size)
 
 
 def _forward_of(definition: Definition) -> Callable[..., Any]:

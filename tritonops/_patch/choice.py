@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._integration.operator import OPERATORS
-from .._ops.forwards import FORWARDS, TENSORS
+from .._ops.forwards import FORWARDS, SWITCHES, TENSORS
 from . import code, probe
 from .premises import Unverified
 from .recipes import Recipe, Stock, Variant
@@ -27,7 +27,7 @@ class Chooser:
 
     def recipe(self, module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) -> Recipe:
         """For `module` as an instance of `cls`. Raises `Unverified` where there is none."""
-        recipe = _stock(cls, keep_channels_last) or self._variant(module, cls, keep_channels_last)
+        recipe = _stock(module, cls, keep_channels_last) or self._variant(module, cls, keep_channels_last)
         if name := recipe.premises and recipe.premises.broken(module):
             raise Unverified(f"its {name} was replaced on the instance")
         return recipe
@@ -48,9 +48,11 @@ class Chooser:
         return verdict
 
 
-def _stock(cls: type[nn.Module], keep_channels_last: bool) -> Stock | None:
+def _stock(module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) -> Stock | None:
     for base, (op, _) in FORWARDS.items():
         if issubclass(cls, base) and all(getattr(cls, m, None) is getattr(base, m, None) for m in _METHODS):
-            tensors = tuple(name for name in TENSORS if name in OPERATORS[op].definition.names)
-            return Stock(op, keep_channels_last, code.premises_of(cls), tensors)
+            arguments = OPERATORS[op].definition.positional[1:]
+            tensors = tuple(name for name in TENSORS if name in arguments)
+            settings = tuple(name for name in (*arguments, *SWITCHES) if name not in TENSORS and hasattr(module, name))
+            return Stock(op, keep_channels_last, code.premises_of(cls), tensors, settings)
     return None

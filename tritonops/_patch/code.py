@@ -5,23 +5,40 @@ Running it cannot show that. An adapter loader's wrapper does nothing to a modul
 
 from __future__ import annotations
 
+import copy
 import dis
 import enum
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from .premises import PLAIN, Premises, Unverified
+from .premises import PLAIN, Binding, Premises, Unverified, cell_reader
 
 _TAKEN_AS_GIVEN = ("torch", "math", "typing", "warnings")  # but for torch.nn's classes and functions
-_IMMUTABLE = (*PLAIN, torch.dtype, enum.Enum, frozenset, tuple, BuiltinFunctionType)
+_IMMUTABLE = (*PLAIN, torch.dtype, torch.device, torch.memory_format, enum.Enum)
+_PURE_BUILTINS = (*_TAKEN_AS_GIVEN, "builtins", "_operator")  # `time.time` and `random.random` are built in too
 _CODE = (type, FunctionType, BuiltinFunctionType)
+_BUILT_IN = (type, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+_OPERATORS = [f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r", "i")]
+# How torch spells its global state. Autocast and the gradient mode are part of a call's signature, and so may be read.
+_TORCH_STATE = re.compile(r"(?!.*(autocast|grad))(backends|get_.*|(is|are)_.*_enabled)")
 
 
 def premises_of(cls: type[nn.Module], settings: Mapping[str, Any] | None = None) -> Premises:
@@ -31,8 +48,13 @@ def premises_of(cls: type[nn.Module], settings: Mapping[str, Any] | None = None)
     """
     reader = _Reader(cls, settings or {})
     reader.method(cls, "forward")
-    found = tuple(reader.bindings.values()), tuple(reader.cells), tuple(reader.methods.items())
-    return Premises(*found, entries=tuple(reader.entries))
+    return Premises(
+        bindings=tuple(reader.bindings.values()),
+        library=tuple(reader.library.values()),
+        cells=tuple(reader.cells),
+        entries=tuple(reader.entries),
+        methods=tuple(reader.methods.items()),
+    )
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -54,6 +76,10 @@ class _Globals:
 
 def _is_given(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _TAKEN_AS_GIVEN
+
+
+def _is_pure_builtin(value: Any) -> bool:
+    return isinstance(value, BuiltinFunctionType) and (value.__module__ or "").partition(".")[0] in _PURE_BUILTINS
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -87,8 +113,9 @@ class _Reader:
     def __init__(self, cls: type[nn.Module], settings: Mapping[str, Any]) -> None:
         self.cls, self.settings = cls, settings
         self.entries: list[tuple[dict[Any, Any], Any, Any]] = []
-        self.bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self.cells: list[tuple[Any, int, Any]] = []
+        self.bindings: dict[tuple[int, str], Binding] = {}
+        self.library: dict[tuple[int, str], Binding] = {}
+        self.cells: list[tuple[Callable[[], Any], Any]] = []
         self.methods: dict[str, Any] = {}
         self._read: set[FunctionType] = set()
 
@@ -121,21 +148,40 @@ class _Reader:
                 self.method(self.cls, name)
         if "type" in names or "__class__" in names:  # past the instance, where the probe would not see it
             self._members(self.cls, names)
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._follow(default, "a default argument", names)
+        self._defaults(function, names)
+        self._tensor_methods(names + _OPERATORS * any(each.opname == "BINARY_OP" for each in instructions))
         for name in sorted({each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}):
             if self._table(function, name, instructions):
                 self.bindings[id(function.__globals__), name] = (_Globals(function), name, function.__globals__[name])
             elif name in function.__globals__:
                 self._value(_Globals(function), name, names)
-        for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell == CellType():
                 raise Unverified(f"its forward uses {name}, which has no value yet")
-            if name != "__class__" and self._follow(cell.cell_contents, name, names):
-                self.cells.append((function, place, cell.cell_contents))
+            if name != "__class__":
+                self._follow(cell.cell_contents, name, names)
+                self.cells.append((cell_reader(cell), cell.cell_contents))
         if "super" in names:
             for base in self.cls.__mro__[1:]:
                 self._members(base, [name for name in names if _is_method(base, name)])
+
+    def _defaults(self, function: FunctionType, names: list[str]) -> None:
+        for name in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, name):
+                self._follow(tuple(defaults.values()) if type(defaults) is dict else defaults, "a default", names)
+                self.bindings[id(function), name] = (function, name, copy.copy(defaults))
+
+    def _tensor_methods(self, names: list[str]) -> None:
+        for name in names:
+            if callable(inspect.getattr_static(Tensor, name, None)):
+                self._library_function(Tensor, name, "torch.Tensor")
+
+    def _library_function(self, owner: Any, name: str, where: str) -> None:
+        function = getattr(owner, name)
+        home = function.__globals__.get("__name__") if type(function) is FunctionType else None
+        if not _is_given(home) and not isinstance(function, _BUILT_IN):
+            raise Unverified(f"{where}.{name} has been wrapped or replaced")
+        self.library[id(owner), name] = (owner, name, function)
 
     def _table(self, function: FunctionType, name: str, instructions: Sequence[dis.Instruction]) -> bool:
         """Whether a global is only a table of activations, as in transformers' `ACT2FN[self.activation](gate)`."""
@@ -157,11 +203,12 @@ class _Reader:
         return any(member is function for base in self.cls.__mro__ for member in vars(base).values())
 
     def _value(self, owner: Any, name: str, names: list[str]) -> None:
-        if self._follow(value := getattr(owner, name), name, names):
-            self.bindings[id(vars(owner) if isinstance(owner, _Globals) else owner), name] = (owner, name, value)
+        self._follow(value := getattr(owner, name), name, names)
+        found = self.library if isinstance(value, ModuleType) else self.bindings
+        found[id(vars(owner) if isinstance(owner, _Globals) else owner), name] = (owner, name, value)
 
-    def _follow(self, value: Any, name: str, names: list[str]) -> bool:
-        """Whether the value itself is a premise. Of a module or class, the members in `names` are."""
+    def _follow(self, value: Any, name: str, names: list[str]) -> None:
+        """To what can change while the value stays the same object: of a module or class, the members in `names`."""
         if isinstance(value, ModuleType):
             self._module(value, names, set())
         elif isinstance(value, type):
@@ -170,9 +217,11 @@ class _Reader:
         elif type(value) is FunctionType:
             if not _is_given(value.__globals__.get("__name__")):
                 self._function(value)
-        elif not isinstance(value, _IMMUTABLE) and not hasattr(value, "cache_info"):
+        elif isinstance(value, (tuple, frozenset)):
+            for item in value:
+                self._follow(item, name, names)
+        elif not isinstance(value, _IMMUTABLE) and not _is_pure_builtin(value) and not hasattr(value, "cache_info"):
             raise Unverified(f"its forward uses {name}, a {type(value).__name__}, whose effect cannot be checked")
-        return not isinstance(value, (ModuleType, type))
 
     def _members(self, cls: type, names: list[str]) -> None:
         for name in names:
@@ -188,13 +237,14 @@ class _Reader:
         seen.add(module)
         for name in filter(vars(module).__contains__, names):
             value = vars(module)[name]
+            if module is torch and _TORCH_STATE.fullmatch(name):
+                raise Unverified(f"its forward uses torch.{name}, whose effect cannot be checked")
             if isinstance(value, ModuleType):
                 if value not in seen:
                     self._module(value, names, seen)
-            elif module is F:
-                home = value.__globals__.get("__name__") if type(value) is FunctionType else None
-                if not _is_given(home) and not isinstance(value, (BuiltinFunctionType, type)):
-                    raise Unverified(f"torch.nn.functional.{name} has been wrapped or replaced")
-                self.bindings[id(F), name] = (F, name, value)
             elif module is nn or not _is_given(module.__name__):
                 self._value(module, name, names)
+            elif module in (F, torch, torch.linalg, math) and callable(value):
+                self._library_function(module, name, module.__name__)
+                if module is F and hasattr(torch, name):  # most of them only pass the call on
+                    self._library_function(torch, name, "torch")

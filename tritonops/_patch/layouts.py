@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from .._core.geometry import channels_last_order
 from .._ops.checks import surely
 
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+# Where a batch norm's result lies then depends on whether torch picks cuDNN.
+PERMUTED = "the strides of torch's own result cannot be foreseen for a permuted input"
 
 
 def _lies_in(x: Tensor, order: Sequence[int]) -> bool:
@@ -23,6 +26,20 @@ def _lies_in(x: Tensor, order: Sequence[int]) -> bool:
 
 def _lies_channels_last(x: Tensor) -> bool:
     return not x.is_contiguous() and not _lies_in(x, range(x.dim())) and _lies_in(x, channels_last_order(x.dim()))
+
+
+def memory_order(x: Tensor) -> tuple[int, ...]:
+    """Outermost first. This is an insertion sort, since Dynamo cannot trace `sorted` over symbolic strides."""
+    order: list[int] = []
+    for d in range(x.dim()):
+        order.insert(len([other for other in order if not _lies_outside(x, d, other)]), d)
+    return tuple(order)
+
+
+def _lies_outside(x: Tensor, d: int, earlier: int) -> bool:
+    if surely(x.stride(d) == x.stride(earlier)):
+        return surely(x.shape[earlier] == 1) and surely(x.shape[d] > 1)
+    return surely(x.stride(d) > x.stride(earlier))
 
 
 def is_unforeseeable(x: Tensor, batch_dims: int) -> bool:
@@ -45,32 +62,33 @@ def is_row_major(x: Tensor) -> bool:
 
 def is_permuted(x: Tensor) -> bool:
     """Neither of torch's two memory formats, nor a slice of one."""
-    if x.is_contiguous() or (x.dim() in _FORMATS and x.is_contiguous(memory_format=_FORMATS[x.dim()])):
+    if x.is_contiguous() or (x.dim() in FORMATS and x.is_contiguous(memory_format=FORMATS[x.dim()])):
         return False
-    return not _lies_in(x, range(x.dim())) and not (x.dim() in _FORMATS and _lies_channels_last(x))
+    return not _lies_in(x, range(x.dim())) and not (x.dim() in FORMATS and _lies_channels_last(x))
 
 
 def contiguous(y: Tensor, x: Tensor) -> Tensor:
-    return y.contiguous()
+    """For any input. An exported program is not guarded by strides, and the method would leave no trace in it."""
+    return torch.ops.aten.contiguous.default(y) if is_exporting() else y.contiguous()
 
 
 def channels_last(y: Tensor, x: Tensor) -> Tensor:
-    if y.dim() in _FORMATS:
-        return y.contiguous(memory_format=_FORMATS[y.dim()])
+    if y.dim() in FORMATS:
+        return y.contiguous(memory_format=FORMATS[y.dim()])
     return y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def memory_format(y: Tensor, x: Tensor) -> Tensor:
     """Channels-last if the input is: the rule of most of torch's kernels."""
-    if x.is_contiguous() or x.dim() not in _FORMATS:
+    if x.is_contiguous() or x.dim() not in FORMATS:
         return y.contiguous()
-    if x.is_contiguous(memory_format=_FORMATS[x.dim()]) or _lies_channels_last(x):
+    if x.is_contiguous(memory_format=FORMATS[x.dim()]) or _lies_channels_last(x):
         return channels_last(y, x)
     return y.contiguous()
 
 
 def memory_format_on_cpu(y: Tensor, x: Tensor) -> Tensor:
-    return memory_format(y, x) if x.is_cpu else y.contiguous()
+    return memory_format(y, x) if x.is_cpu else contiguous(y, x)
 
 
 def elementwise(y: Tensor, x: Tensor) -> Tensor:
@@ -90,6 +108,17 @@ def as_image(y: Tensor, x: Tensor) -> Tensor:
 
 def batched_volume(y: Tensor, x: Tensor) -> Tensor:
     return memory_format(y, x) if x.dim() == 5 else y.contiguous()
+
+
+def in_order(y: Tensor, x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Dense, with dims from outermost to innermost in `order`. It copies only if `y` lies otherwise."""
+    if order == tuple(range(y.dim())):
+        return y.contiguous()
+    if y.dim() in FORMATS and order == channels_last_order(y.dim()):
+        return y.contiguous(memory_format=FORMATS[y.dim()])
+    if order == memory_order(x) and all(surely(stride > 0) for stride in x.stride()):
+        return elementwise(y, x)
+    return y.permute(order).contiguous().permute([order.index(d) for d in range(y.dim())])
 
 
 def unchanged(y: Tensor, x: Tensor) -> Tensor:

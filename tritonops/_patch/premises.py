@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,47 +14,74 @@ from .._compat.modules import ABSENT, attribute
 
 PLAIN = (bool, int, float, str, type(None))
 
+Binding = tuple[Any, str, Any]  # an owner, a name in it, and its value
+
 
 class Unverified(Exception):
     """Says why a module is left alone."""
 
 
-@runs_at_trace_time
-def _encloses(function: Any, place: int, value: Any) -> bool:
-    """Dynamo cannot trace a look into a cell, so a compiled graph checks this once and is not guarded by it."""
-    return function.__closure__[place].cell_contents == value
+def cell_reader(cell: CellType) -> Callable[[], Any]:
+    """A function that shares the cell. Dynamo cannot trace a look into a cell, but guards what a closure reads."""
+    value = None
+    return FunctionType((lambda: value).__code__, globals(), "read", None, (cell,))
+
+
+def _differs(now: Any, value: Any) -> bool:
+    return now is not value and (isinstance(now, Tensor) or now != value)
+
+
+def _rebound(bindings: tuple[Binding, ...]) -> str | None:
+    for owner, name, value in bindings:
+        if _differs(getattr(owner, name, ABSENT), value):
+            return name
+    return None
 
 
 @dataclass(frozen=True, eq=False)
 class Premises:
     """Checked at every call, in code that Dynamo can trace, so that a compiled graph is guarded by them too."""
 
-    bindings: tuple[tuple[Any, str, Any], ...] = ()  # outside the module: an owner, a name in it, and its value
-    cells: tuple[tuple[Any, int, Any], ...] = ()  # a function, a place in its closure, and the value there
+    bindings: tuple[Binding, ...] = ()  # outside the module
+    library: tuple[Binding, ...] = ()  # torch's functions and the like, which Dynamo takes for constants
+    cells: tuple[tuple[Callable[[], Any], Any], ...] = ()  # a `cell_reader` for a closure's variable, and its value
+    entries: tuple[tuple[dict[Any, Any], Any, Any], ...] = ()  # a table, a key in it, and the code found there
     methods: tuple[tuple[str, Any], ...] = ()  # that `forward` calls on the module
     settings: tuple[tuple[str, Any], ...] = ()  # attributes and properties that are plain values, or absent
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # attributes that are tensors
-    entries: tuple[tuple[dict[Any, Any], Any, Any], ...] = ()  # a table, a key in it, and the code found there
 
     def broken(self, module: nn.Module) -> str | None:
         """The name of something that has changed."""
-        for owner, name, value in self.bindings:
-            if (now := getattr(owner, name, ABSENT)) is not value and now != value:
-                return name
+        name = self._changed_in_library()
+        return name or _rebound(self.bindings) or self._broken_beside_bindings(module) or self._reshaped(module)
+
+    def quick_check(self) -> Callable[[nn.Module], bool]:
+        """Whether all but the shapes still hold, for eager calls. It may raise where something has changed."""
+        owners, names, values = map(list, zip(*self.bindings, *self.library, strict=True))
+        others = self._broken_beside_bindings if self.entries or self.cells or self.methods or self.settings else None
+        return lambda module: [*map(getattr, owners, names)] == values and not (others and others(module))
+
+    @runs_at_trace_time
+    def _changed_in_library(self) -> str | None:
+        return _rebound(self.library)
+
+    def _broken_beside_bindings(self, module: nn.Module) -> str | None:
         for table, key, value in self.entries:
             if dict.get(table, key) is not value:  # past a subclass's own look-up, which may make a new object
                 return f"the entry {key!r} of a table"
-        for function, place, value in self.cells:
-            if not _encloses(function, place, value):
+        for read, value in self.cells:
+            if _differs(read(), value):
                 return "a variable of its closure"
         for name, method in self.methods:
             getattr(module, name)  # only this makes Dynamo guard against a later replacement on the instance
             if name in module.__dict__ or getattr(type(module), name) != method:
                 return name
         for name, value in self.settings:
-            now = attribute(module, name)
-            if isinstance(now, Tensor) or now != value:
+            if _differs(attribute(module, name), value):
                 return name
+        return None
+
+    def _reshaped(self, module: nn.Module) -> str | None:
         for name, shape in self.shapes:
             now = attribute(module, name)
             if not isinstance(now, Tensor) or now.shape != shape:

@@ -1,8 +1,7 @@
-"""Finds out which norm an unknown `forward` computes. Neither its class's name nor its base class can be trusted.
+"""Guesses which norm an unknown `forward` computes. Neither its class's name nor its base class can be trusted.
 
-The forward runs on a stand-in for the module, with random parameters. It may call only arithmetic that has no
-threshold, branch or side effect. Such a function is one smooth expression, so agreeing with a formula on random
-input means being that formula. The stand-in notes each attribute that the forward reads: those are the premises.
+The forward runs on a stand-in for the module, with random parameters, and is compared with each formula. The attributes
+that it reads become premises. The guess is not relied on: `confirm` checks it for each kind of call that is made.
 """
 
 from __future__ import annotations
@@ -12,36 +11,26 @@ import copy
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._compat.modules import ABSENT, attribute, own_tensors, submodules
-from .._integration.operator import OPERATORS
-from . import code, layouts, tails
-from .premises import PLAIN, Premises, Unverified
-from .recipes import LAYOUTS, STATISTICS, Formula, Gating, Variant
+from . import arithmetic, code, layouts, tails
+from .confirm import MAX_CHANNELS, Confirmer
+from .formulas import BIASES, STATISTICS, WEIGHTS, Formula, Gating, random_tensor
+from .premises import Premises, Unverified
+from .recipes import Variant
+from .standins import TAIL, TAIL_CALLS, StandIn, apply_tail, is_plain
 
-_ARITHMETIC = frozenset({
-    "add", "addcmul", "div", "mul", "pow", "reciprocal", "rsqrt", "sqrt", "square", "sub", "rsub", "truediv", "rdiv",
-    "mean", "sum", "var", "var_mean", "norm", "linalg_vector_norm",
-    "batch_norm", "group_norm", "layer_norm", "rms_norm",
-    "contiguous", "expand", "expand_as", "flatten", "getitem", "movedim", "permute", "reshape", "squeeze", "transpose",
-    "unsqueeze", "view", "float", "to", "type", "type_as", "get", "dim", "size", "is_contiguous", "assert",
-})  # fmt: skip
-_GATES = ("silu", "sigmoid")  # the activations that a forward with a gate may call too
-_WEIGHTS, _BIASES = ("weight", "gamma", "scale"), ("bias", "beta")
 _EPSILONS = ("eps", "variance_epsilon", "epsilon")
 _USUAL_EPSILONS = (1e-5, 1e-6)
-_RANKS = (2, 3, 4, 5)
-_CHANNELS = range(2, 65537)  # the probe's inputs are some hundred times as large
 _FLOOR = 1e-12  # that F.normalize puts under the norm by default
+_RANKS = (2, 3, 4, 5)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _TOLERANCE = 2e-5  # of the largest value: float32 rounding, with room for a long sum
 
@@ -75,19 +64,21 @@ def identify(module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) 
         if any(other.axis != formula.axis and set(ranks) & set(found[formula]) - {2} for other, ranks in found.items()):
             raise Unverified("it guesses the channel dim from the input's shape")
         ranks = found[formula]
-        layout = probe.layout(formula, ranks[-2:])
         if not probe.keeps_dtypes(formula, ranks[-1]):
             raise Unverified("it changes its input's dtype")
+        gives_channels_last, calls = probe.try_layouts(formula, ranks[-1])
         read_in_eval = set(probe.read)
         in_training = probe.agrees(formula, ranks[-1], training=True)
     read = (probe.read if in_training else read_in_eval) | ({"num_groups"} if formula.op == "group_norm" else set())
-    premises = _with_attributes(premises, module, read - {formula.eps})
+    premises = _with_attributes(premises, module, (read | probe.tensors.keys()) - {formula.eps})
     tails.read_classes()
-    if (formula.op, formula.axis) == ("layer_norm", 1) and layout != "channels_last":
-        formula = Formula("channel_layer_norm", 1, formula.weight, formula.bias, formula.eps)
-    channels, tensors = probe.channels if probe.is_sized else None, tuple(probe.tensors)
+    if (formula.op, formula.axis) == ("layer_norm", 1) and not gives_channels_last:
+        formula = replace(formula, op="channel_layer_norm")
     tail = bool(submodules(module))
-    return Variant(formula, layout, ranks, tail, in_training, keep_channels_last, premises, channels, tensors)
+    return Variant(
+        formula, ranks, tail, in_training, keep_channels_last, premises, probe.channels if probe.is_sized else None,
+        tuple(probe.tensors), Confirmer(cls, formula, premises, tail), calls - TAIL_CALLS * tail,
+    )  # fmt: skip
 
 
 def _with_attributes(premises: Premises, module: nn.Module, read: set[Any]) -> Premises:
@@ -111,62 +102,32 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in own_tensors(module).items() if tensor is not None}
 
 
-def _is_plain(value: Any) -> bool:
-    items = value if isinstance(value, (tuple, list)) else [value]
-    return all(isinstance(item, (*PLAIN, torch.dtype)) for item in items)
-
-
 def _settings(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING and _is_plain(value)}
-
-
-def _reference(op: str) -> Callable[..., Tensor]:
-    return lambda *args, **kwargs: OPERATORS[op].definition.request(args, kwargs).run_reference()
-
-
-def _smooth_normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = _FLOOR, out: Any = None) -> Tensor:
-    """The floor is a threshold. As an eps under the root it gives the same float32 result for norms over 3e-9."""
-    if p != 2 or eps != _FLOOR or out is not None:
-        raise Unverified("its forward calls normalize with a p or an eps of its own")
-    return input / (input.square().sum(dim, keepdim=True) + eps**2).sqrt().expand_as(input)
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING and is_plain(value)}
 
 
 class _OnlyArithmetic(TorchFunctionMode):
-    def __init__(self, gated: bool) -> None:
+    def __init__(self, further: frozenset[str]) -> None:
         super().__init__()
-        self._allowed = _ARITHMETIC.union(_GATES * gated)
+        self._further = further
+        self.calls = 0  # that compute
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.normalize:
-            return _smooth_normalize(*args, **(kwargs or {}))
-        if func.__name__.strip("_") not in self._allowed:
-            raise Unverified(f"its forward calls {func.__name__}")
+        self.calls += arithmetic.allowed_name(func, self._further) in arithmetic.ARITHMETIC | self._further
         return func(*args, **(kwargs or {}))
-
-
-class _Drop(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x * 0.75
-
-
-class _Act(nn.Module):
-    """Commutes with neither `_Drop` nor a norm."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + x * x * 0.125
 
 
 class _Probe:
     def __init__(self, module: nn.Module, cls: type[nn.Module], methods: Collection[str], gate: str | None) -> None:
         """With a `gate`, the forward is called with a second input, which it takes under that name."""
         self.gate = gate
-        self.module, self.cls, self.settings, self.tensors = module, cls, _settings(module), _tensors(module)
-        self.read: set[str] = set()
-        look_up = self._looking_up(methods)
-        self.stand_in: Any = type(cls.__name__, (cls,), {"__getattribute__": look_up, "__getattr__": look_up})
+        self.module, self.settings, self.tensors = module, _settings(module), _tensors(module)
+        self.stand_in = StandIn(cls, methods, self._other_attribute)
+        self.read = self.stand_in.read
+        self.calls = 0  # that the forward made when it last ran
         self.refusal: str | None = None
-        self.weight = next((name for name in _WEIGHTS if name in self.tensors), None)
-        self.bias = next((name for name in _BIASES if name in self.tensors), None)
+        self.weight = next((name for name in WEIGHTS if name in self.tensors), None)
+        self.bias = next((name for name in BIASES if name in self.tensors), None)
         self.tensors.pop("num_batches_tracked", None)
         if unknown := set(self.tensors) - {self.weight, self.bias, *STATISTICS}:
             raise Unverified(f"no known formula has a tensor named {min(unknown)}")
@@ -174,16 +135,21 @@ class _Probe:
         stated = self.settings.get("normalized_shape", self.settings.get("num_channels"))
         self.is_sized = bool(sizes or stated)
         sizes = sizes or set(stated if isinstance(stated, (tuple, list)) else [stated or 24])
-        if len(sizes) != 1 or min(sizes) not in _CHANNELS:
-            raise Unverified("its parameters are not one value for each of 2 to 65536 channels")
+        if len(sizes) != 1 or not 2 <= min(sizes) <= MAX_CHANNELS:
+            raise Unverified(f"its parameters are not one value for each of 2 to {MAX_CHANNELS} channels")
         self.channels = sizes.pop()
         self.random = torch.Generator().manual_seed(0)
 
     def matches(self) -> dict[Formula, tuple[int, ...]]:
         """Each formula that the forward agrees with, and for which ranks. An eps is best read from the module."""
         named = {name: value for name in _EPSILONS if isinstance(value := self.settings.get(name), float)}
-        for epsilons in (named, named.values() or (*_USUAL_EPSILONS, _FLOOR**2 / self.channels)):
-            formulas = [formula for eps in epsilons for formula in self._formulas(eps)]
+        floors: list[str | float] = [*named, _FLOOR]
+        floored = [Formula("normalize", axis, self.weight, self.bias, eps) for eps in floors for axis in (-1, 1)]
+        for formulas in (
+            [formula for eps in named for formula in self._formulas(eps)],
+            [formula for eps in named.values() or _USUAL_EPSILONS for formula in self._formulas(eps)],
+            floored if self.gate is None else [],
+        ):
             if found := {formula: ranks for formula in formulas if (ranks := self._ranks(formula))}:
                 return found
         return {}
@@ -206,7 +172,7 @@ class _Probe:
         """Any setting may be the size of a group, or the number of groups."""
         divisors = [n for n in self.settings.values() if type(n) is int and n > 0 and self.channels % n == 0]
         sizes = sorted({size for n in divisors for size in (n, self.channels // n)} - {self.channels})
-        forms = itertools.product(_GATES, (False, True), (None, *sizes))
+        forms = itertools.product(arithmetic.GATES, (False, True), (None, *sizes))
         return [Gating(gate, *form) for form in forms if self.is_sized]
 
     def _ranks(self, formula: Formula) -> tuple[int, ...]:
@@ -215,118 +181,73 @@ class _Probe:
     def agrees(self, formula: Formula, rank: int, training: bool = False) -> bool:
         # An attribute is given another value, to show that the forward follows it.
         eps = 2 * self.settings[formula.eps] + 1e-7 if isinstance(formula.eps, str) else formula.eps
-        # Where eps counts as much as the statistic it is added to, a wrong or misplaced one shows.
-        faint = eps if formula.op == "global_response_norm" else eps**0.5
-        for scale in (1.0, faint or 1.0):
-            state, x = self._state(scale, training=training), self._input(formula, rank, scale)
+        for scale in (1.0, formula.scale_near_eps(eps or 1.0, self.channels)):
+            state, inputs = self._state(scale, training=training), self._inputs(formula, rank, scale)
             if isinstance(formula.eps, str):
                 state[formula.eps] = eps
-            gates = [] if self.gate is None else [2 * self._randn(x.shape)]
-            theirs = self._run(state, x, *gates)
-            if theirs is None or theirs.shape != x.shape or theirs.dtype != x.dtype:
+            theirs = self._run(formula, state, inputs)
+            if theirs is None or theirs.shape != inputs[0].shape or theirs.dtype != torch.float32:
                 return False
             try:
-                ours = formula.run(SimpleNamespace(**state, _parameters={}, _buffers={}), _reference, x, *gates)
+                ours = formula.reference(state, inputs)
             except (RuntimeError, ValueError, TypeError, AttributeError):
                 return False
-            ours = state["act"](state["drop"](ours)) if submodules(self.module) else ours
+            ours = apply_tail(ours) if submodules(self.module) else ours
             if not (theirs - ours).abs().max() <= _TOLERANCE * ours.abs().max():
                 return False
         return True
 
-    def layout(self, formula: Formula, ranks: tuple[int, ...]) -> str:
-        """The rule by which the forward lays out its result. That must also be right for every layout of the input."""
-        if formula.gating:
-            return self._gated_layout(formula, ranks)
-        rules = dict(LAYOUTS)
-        if formula.op == "group_norm":
-            rules = {"memory_format": layouts.memory_format}
-        for rank in ranks:
-            state, x = self._state(), self._input(formula, rank)
-            inputs = [x, layouts.channels_last(x, x), x.transpose(0, 1).contiguous().transpose(0, 1)]
-            results = [self._run(state, x) for x in inputs if formula.op != "batch_norm" or not layouts.is_permuted(x)]
-            for x, y in zip(inputs, results, strict=False):
-                if y is None or results[0] is None or not torch.allclose(y, results[0], rtol=1e-3, atol=1e-3):
-                    raise Unverified(self.refusal or "its result depends on the input's strides")
-                rules = {name: rule for name, rule in rules.items() if rule(y, x).stride() == y.stride()}
-        if not rules:
-            raise Unverified("the strides of its result follow no known rule")
-        return next(iter(rules))
-
-    def _gated_layout(self, formula: Formula, ranks: tuple[int, ...]) -> str:
-        """Two inputs have too many layouts to try, so the recipe takes only slices of contiguous ones."""
-        for rank in ranks:
-            state, x, gate = self._state(), self._input(formula, rank), self._input(formula, rank)
-            dense, sliced = self._run(state, x, gate), self._run(state, *torch.cat([x, gate], -1).chunk(2, -1))
-            if dense is None or sliced is None or not torch.allclose(sliced, dense, rtol=1e-3, atol=1e-3):
-                raise Unverified(self.refusal or "its result depends on the input's strides")
-            if not dense.is_contiguous() or not sliced.is_contiguous():
-                raise Unverified("the strides of its result follow no known rule")
-        return "contiguous"
-
     def keeps_dtypes(self, formula: Formula, rank: int) -> bool:
-        """On empty batches, by which a patched module later asks for the dtype of a mixed-precision call."""
         for dtype in (torch.float16, torch.bfloat16):
-            x = self._input(formula, rank)[:0].to(dtype)
-            y = self._run(self._state(dtype=dtype), *[x] * (1 if self.gate is None else 2))
+            y = self._run(formula, self._state(dtype=dtype), [x.to(dtype) for x in self._inputs(formula, rank)])
             if y is None or y.dtype != dtype:
                 return False
         return True
 
-    def _input(self, formula: Formula, rank: int, scale: float = 1.0) -> Tensor:
+    def try_layouts(self, formula: Formula, rank: int) -> tuple[bool, int]:
+        """Whether a contiguous input gives a channels-last result, and how many calls of the forward compute.
+
+        A channels-last input is run too, so that the attributes which only its branch reads become premises.
+        """
+        state, inputs = self._state(), self._inputs(formula, rank)
+        self._run(formula, state, [layouts.channels_last(x, x) for x in inputs])
+        y = self._run(formula, state, inputs)
+        return y is not None and y.movedim(1, -1).is_contiguous(), self.calls
+
+    def _inputs(self, formula: Formula, rank: int, scale: float = 1.0) -> list[Tensor]:
         """No two sizes are equal, so that a formula over the wrong dim fails."""
         shape = [n for n in (2, 3, 4, 5, 7) if n != self.channels][: rank - 1]
         shape.insert(formula.axis % rank, self.channels)
-        return (self._randn(shape) + 0.5) * scale
-
-    def _randn(self, shape: Any) -> Tensor:
-        return torch.randn(shape, generator=self.random, dtype=torch.float32)
+        x, gate = torch.randn(2, *shape, generator=self.random, dtype=torch.float32)
+        return [(x + 0.5) * scale] if self.gate is None else [(x + 0.5) * scale, 2 * gate]
 
     def _state(self, scale: float = 1.0, training: bool = False, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
         """A stand-in's attributes."""
-        state = dict.fromkeys(own_tensors(self.module)) | copy.deepcopy(self.settings)
+        state = dict.fromkeys(own_tensors(self.module)) | self.settings
         for name, tensor in self.tensors.items():
-            values = self._randn(tensor.shape)
-            if name == "running_var":
-                values = (values.square() + 0.5) * scale**2
-            state[name] = (values * scale if name in (self.bias, "running_mean") else values).to(dtype)
-        return state | {"training": training} | ({"drop": _Drop(), "act": _Act()} if submodules(self.module) else {})
+            state[name] = random_tensor(name, tensor.shape, scale, self.random).to(dtype)
+        return state | {"training": training} | (TAIL if submodules(self.module) else {})
 
-    def _looking_up(self, methods: Collection[str]) -> Callable[[Any, str], Any]:
-        """A stand-in's `__getattribute__`, which lets through only what a premise can follow."""
+    def _other_attribute(self, name: str) -> Any:
+        """Such as a class's attribute or a property. Only what a premise can follow is let through."""
+        value = getattr(self.module, name, ABSENT)
+        if not is_plain(value):
+            raise Unverified(f"its attribute {name} is a {type(value).__name__}, whose effect cannot be checked")
+        return copy.copy(value)
 
-        def look_up(stand_in: Any, name: str) -> Any:
-            state = object.__getattribute__(stand_in, "__dict__")
-            if name == "__class__":
-                return self.cls
-            self.read.add(name)
-            if name in state or name in methods:
-                return object.__getattribute__(stand_in, name)
-            value = getattr(self.module, name, ABSENT)
-            if not _is_plain(value):
-                raise Unverified(f"its attribute {name} is a {type(value).__name__}, whose effect cannot be checked")
-            if value is ABSENT:
-                raise AttributeError(name)
-            return copy.copy(value)
-
-        return look_up
-
-    def _run(self, state: dict[str, Any], *inputs: Tensor) -> Tensor | None:
+    def _run(self, formula: Formula, state: dict[str, Any], inputs: Sequence[Tensor]) -> Tensor | None:
         """None if the forward refuses this input, or does more than return a tensor."""
-        stand_in = object.__new__(self.stand_in)
-        now = object.__getattribute__(stand_in, "__dict__")
-        now.update(state)
-        settings = {name: copy.copy(value) for name, value in state.items() if _is_plain(value)}
-        tensors = [(tensor, tensor.clone()) for tensor in (*inputs, *state.values()) if isinstance(tensor, Tensor)]
+        tensors = [(each, each.clone()) for each in (*inputs, *state.values()) if type(each) is Tensor]
+        mode = _OnlyArithmetic(formula.further_calls)
         try:
-            with _OnlyArithmetic(gated=self.gate is not None):
-                y = self.cls.forward(stand_in, *inputs)
-            same = now.keys() == state.keys() and all(now[name] == value for name, value in settings.items())
-            if not same or not all(torch.equal(*pair) for pair in tensors):
+            with mode:
+                y = self.stand_in.run(state, *inputs)
+            if not all(torch.equal(*pair) for pair in tensors):
                 raise Unverified("its forward changes its input or its own state")
         except Unverified as refusal:
             self.refusal = str(refusal)
             return None
         except Exception:  # other people's code, on a shape that it may never have been meant for
             return None
+        self.calls = mode.calls
         return y if isinstance(y, Tensor) else None

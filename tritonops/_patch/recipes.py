@@ -16,21 +16,19 @@ from torch.compiler import is_compiling
 
 from .._compat.modules import attribute
 from .._core.activation import Activation
-from .._ops.forwards import FORWARDS, kernel
+from .._core.geometry import channels_last_order
+from .._ops.forwards import FORWARDS, Find
 from . import layouts, tails
+from .confirm import Confirmer, Verdict
+from .formulas import Formula, Gating
 from .premises import Premises
+from .signature import constant, described
 
-STATISTICS = ("running_mean", "running_var")
+__all__ = ["Formula", "Gating", "Recipe", "Run", "Stock", "Variant"]  # stored pickles look for the first two here
+
 _FORWARDS = dict(FORWARDS.values())
 _MAY_STAY_CHANNELS_LAST = ("group_norm", "instance_norm")
-# Where a batch norm's result lies then depends on whether torch picks cuDNN.
-_PERMUTED = "the strides of torch's own result cannot be foreseen for a permuted input"
 _DEPENDS_ON_DATA = "a size that depends on data leaves the layout of its result open"
-
-LAYOUTS = {
-    layout.__name__: layout
-    for layout in (layouts.contiguous, layouts.channels_last, layouts.elementwise, layouts.memory_format)
-}
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,7 @@ class Stock:
     keep_channels_last: bool
     premises: Premises | None = None
     tensors: tuple[str, ...] = ()  # that the op reads
+    settings: tuple[str, ...] = ()  # the other attributes that the call depends on
 
     def describe(self, module: nn.Module) -> str:
         return self.op
@@ -50,7 +49,11 @@ class Stock:
             return _DEPENDS_ON_DATA
         if self.op == "conv2d" and module.padding_mode != "zeros":
             return f"its padding_mode is {module.padding_mode}"
-        return _PERMUTED if self.op == "batch_norm" and layouts.is_permuted(x) else None
+        return layouts.PERMUTED if self.op == "batch_norm" and layouts.is_permuted(x) else None
+
+    def does_nothing_else(self, module: nn.Module) -> bool:
+        """Whether a call has no effect beside its op's. A batch norm counts the batches that it trains on."""
+        return not (self.op == "batch_norm" and module.training)
 
     def _batch_dims(self, module: Any, x: Tensor) -> int:
         if self.op in ("layer_norm", "rms_norm"):
@@ -59,8 +62,8 @@ class Stock:
             return x.dim() - 1
         return int("pool" not in self.op or x.dim() == int(self.op[-2]) + 2)
 
-    def run(self, module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = _FORWARDS[self.op](module, x, *args, **kwargs)
+    def run(self, find: Find, module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        result = _FORWARDS[self.op](find, module, x, *args, **kwargs)
         if self.keep_channels_last and self.op in _MAY_STAY_CHANNELS_LAST:
             return result
         if isinstance(result, tuple):
@@ -69,60 +72,10 @@ class Stock:
 
 
 @dataclass(frozen=True)
-class Gating:
-    """How the second input of a `forward` gates its norm."""
-
-    argument: str  # its name there
-    activation: str
-    first: bool
-    group_size: int | None
-
-
-@dataclass(frozen=True)
-class Formula:
-    """A norm in terms of a module's attributes."""
-
-    op: str
-    axis: int  # of the channels: 1 or -1
-    weight: str | None
-    bias: str | None
-    eps: str | float  # an attribute's name, or a number written into `forward`
-    weight_offset: float = 0.0
-    gating: Gating | None = None
-
-    def run(self, m: Any, find: Callable[[str], Any], x: Tensor, gate: Tensor | None = None, **fused: Any) -> Tensor:
-        """`find` gives an op by its name."""
-        weight, bias = _vector(m, self.weight), _vector(m, self.bias)
-        eps = getattr(m, self.eps) if isinstance(self.eps, str) else self.eps
-        if (gating := self.gating) is not None:
-            fused |= {"gate_activation": gating.activation, "gate_first": gating.first, "group_size": gating.group_size}
-            return find(self.op)(x, gate, weight, eps, **fused)
-        axis = -1 if self.op in ("layer_norm", "rms_norm") else 1
-        x = x if axis == self.axis else x.movedim(self.axis, axis)
-        if self.op == "layer_norm":
-            y = find(self.op)(x, x.shape[-1:], weight, bias, eps, **fused)
-        elif self.op == "rms_norm":
-            y = find(self.op)(x, x.shape[-1:], weight, eps, weight_offset=self.weight_offset, post_add=bias, **fused)
-        elif self.op == "group_norm":
-            y = find(self.op)(x, m.num_groups, weight, bias, eps, **fused)
-        elif self.op == "batch_norm":
-            y = find(self.op)(x, _vector(m, "running_mean"), _vector(m, "running_var"), weight, bias, eps=eps, **fused)
-        else:
-            y = find(self.op)(x, weight, bias, eps, **fused)
-        return y if axis == self.axis else y.movedim(axis, self.axis)
-
-
-def _vector(module: nn.Module, name: str | None) -> Tensor | None:
-    tensor = None if name is None else attribute(module, name)
-    return tensor if tensor is None or tensor.dim() == 1 else tensor.flatten()
-
-
-@dataclass(frozen=True)
 class Variant:
     """For a module with a `forward` of its own, which the probe found equal to a formula."""
 
     formula: Formula
-    layout: str
     ranks: tuple[int, ...]  # of the inputs for which it did
     tail: bool  # timm's `self.act(self.drop(y))` follows
     in_training: bool  # the formula holds in training mode too
@@ -130,15 +83,22 @@ class Variant:
     premises: Premises | None = None
     channels: int | None = None  # None if the module does not say, and so takes any number
     tensors: tuple[str, ...] = ()  # that the formula reads
+    confirmer: Confirmer | None = None
+    calls: int = 0  # that compute in its own forward, as opposed to views and casts
 
     @property
     def op(self) -> str:
         return self.formula.op
 
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """The attributes that the call depends on, and that the premises leave free."""
+        return (self.formula.eps,) if isinstance(self.formula.eps, str) else ()
+
     def describe(self, module: Any) -> str:
         formula = self.formula
         words = [formula.op]
-        if formula.axis == 1 and formula.op in ("layer_norm", "rms_norm"):
+        if formula.axis == 1 and formula.op in ("layer_norm", "rms_norm", "normalize"):
             words.append("over dim 1")
         if formula.weight_offset:
             words.append("with 1 + weight")
@@ -156,7 +116,7 @@ class Variant:
 
     def obstacle(self, module: Any, x: Tensor, more_arguments: bool, traced: bool) -> str | None:
         formula = self.formula
-        if isinstance(formula.eps, str) and not isinstance(getattr(module, formula.eps, None), (float, int)):
+        if not isinstance(formula.eps_of(module), (float, int)):
             return f"its {formula.eps} is not a number"
         if more_arguments:
             return "it was given more arguments than its input"
@@ -167,24 +127,33 @@ class Variant:
             return _DEPENDS_ON_DATA
         if x.dim() not in self.ranks or (self.channels is not None and x.shape[formula.axis] != self.channels):
             return "it was not verified for inputs of that rank or width"
-        if self.tail and tails.is_watched(module):
-            return "its activation or dropout has hooks"
-        return _PERMUTED if formula.op == "batch_norm" and layouts.is_permuted(x) else None
+        return tails.obstacle(module) if self.tail else None
 
-    def run(self, module: Any, inputs: Sequence[Tensor], out_dtype: torch.dtype) -> Tensor:
+    def does_nothing_else(self, module: nn.Module) -> bool:
+        return not self.tail or tails.fusable(module) is not None
+
+    def verdict(self, module: nn.Module, inputs: Sequence[Tensor], traced: bool) -> Verdict:
+        """For a call that has no obstacle, while the premises hold."""
+        assert self.premises is not None and self.confirmer is not None
+        tensors = [described(attribute(module, name), traced) for name, _ in self.premises.shapes]
+        eps = constant(self.formula.eps_of(module), traced)
+        return self.confirmer.verdict([described(x, traced) for x in inputs], tensors, eps, module.training)
+
+    def run(self, verdict: Verdict, find: Find, module: Any, /, *inputs: Tensor) -> Tensor:
+        if verdict.narrows_inputs:
+            inputs = tuple([x.float() for x in inputs])
         x = inputs[0]
         activation: Activation = tails.fusable(module) if self.tail else None
         fused: dict[str, Any] = {} if activation is None else {"activation": activation}
         # A row norm over dim 1 gives channels-last, which would then be copied. In a graph that is for the compiler.
-        if (self.op, self.formula.axis) == ("rms_norm", 1) and self.layout != "channels_last":
+        if (self.op, self.formula.axis) == ("rms_norm", 1) and verdict.order != channels_last_order(x.dim()):
             if not is_compiling() and x.is_contiguous():
-                fused["out"] = torch.empty_like(x, dtype=out_dtype).movedim(1, -1)
-        y = self.formula.run(module, kernel, *inputs, out_dtype=out_dtype, **fused)
-        if self.formula.op != "group_norm":
-            y = LAYOUTS[self.layout](y, x)
-        elif not self.keep_channels_last:
-            y = layouts.memory_format_on_cpu(y, x)
+                fused["out"] = torch.empty_like(x, dtype=verdict.dtype).movedim(1, -1)
+        y = self.formula.run(find, module, *inputs, out_dtype=verdict.dtype, **fused)
+        if not (self.keep_channels_last and self.op in _MAY_STAY_CHANNELS_LAST):
+            y = layouts.in_order(layouts.OF_TORCH[self.op](y, x) if self.op == "group_norm" else y, x, verdict.order)
         return module.act(module.drop(y)) if self.tail and activation is None else y
 
 
 Recipe = Stock | Variant
+Run = Callable[..., Any]  # a recipe's `run`: it takes a `Find`, the module and the call's arguments

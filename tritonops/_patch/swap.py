@@ -10,27 +10,31 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._compat.dispatch import in_functorch_transform, is_jit_tracing
-from .._compat.modules import attribute, submodules
-from .._ops.checks import FLOATS, surely
-from .._ops.forwards import own_copy
-from . import layouts
+from .._compat.dispatch import (
+    dispatch_modes,
+    has_dual_level,
+    in_functorch_transform,
+    is_function_mode_enabled,
+    is_jit_tracing,
+)
+from .._ops.forwards import kernel, own_copy
+from .._runtime.invariance import is_batch_invariant
+from . import calls
 from .choice import Chooser
 from .code import has_own_forward
-from .fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
-from .premises import Premises, Unverified
-from .recipes import Recipe, Stock
+from .fallback import is_exporting_onnx, warn_once
+from .premises import Unverified
+from .recipes import Recipe
+from .shortcuts import Shortcuts
 
 _ATTRIBUTE = "_tritonops"
-_SIMPLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # those that the probe tries
-_PLAIN_TENSORS = (nn.Parameter, Tensor)
+_NO_INPUT = object()  # it was passed by keyword, if at all
 _REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError)
 _for_loaded_modules = Chooser()
 
@@ -39,7 +43,45 @@ _for_loaded_modules = Chooser()
 class Patch:
     recipe: Recipe
     warned: set[str]  # shared by a model's modules, so that each reason is given once
-    dtypes: dict[Any, torch.dtype] = field(default_factory=dict)
+    threshold: int = 0  # an eager call on a GPU is left to PyTorch if its input has fewer elements
+    shortcuts: Shortcuts | None = None  # from the first call that the kernels take
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"shortcuts": None}
+
+
+def _is_intercepted() -> bool:
+    """Whether a tracer, a mode or a transform sees an eager call."""
+    return bool(
+        dispatch_modes()
+        or is_function_mode_enabled()
+        or is_jit_tracing()
+        or in_functorch_transform()
+        or has_dual_level()
+    )
+
+
+def _checked_call(
+    module: nn.Module, original: type[nn.Module], patch: Patch | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if patch is None or is_exporting_onnx():
+        return original.forward(module, *args, **kwargs)
+    recipe, traced = patch.recipe, is_compiling()
+    prepared = calls.prepare(recipe, module, args, kwargs, traced)
+    if not isinstance(prepared, str):
+        run, inputs, keywords = prepared
+        try:
+            if traced or keywords or _is_intercepted():
+                return run(kernel, module, *inputs, **keywords)
+            patch.shortcuts = patch.shortcuts or Shortcuts(recipe)
+            return patch.shortcuts.add(module, inputs, run)
+        except _REFUSALS as error:
+            # An op's checks name the op, and come before it writes anything. A kernel's failure is not hidden.
+            if not str(error).startswith(f"{recipe.op}: "):
+                raise
+            prepared = f"{recipe.op} does not take its arguments"
+    warn_once(patch.warned, module, prepared)
+    return original.forward(module, *args, **kwargs)
 
 
 def install(module: nn.Module, patch: Patch) -> None:
@@ -63,37 +105,17 @@ def _drop_bound_forward(module: nn.Module) -> None:
 
 
 def _make_subclass(original: Any) -> type[nn.Module]:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        patch = getattr(self, _ATTRIBUTE, None)
-        traced = is_compiling()
-        if patch is None or (traced and is_exporting_onnx()):
-            return original.forward(self, *args, **kwargs)
-        recipe, x = patch.recipe, args[0] if args else None
-        if "parametrizations" in submodules(self):  # reading such a weight can have side effects
-            reason: str | None = "it is parametrized"
-        else:
-            operands = [tensor for name in recipe.tensors if (tensor := attribute(self, name)) is not None]
-            gates = [] if isinstance(recipe, Stock) else recipe.gates(args, kwargs)
-            reason = (
-                _obstacle(self, x, operands, traced)
-                or _changed(self, recipe.premises)
-                or _unfit(operands, traced)
-                or recipe.obstacle(self, x, len(args) + len(kwargs) > 1 + len(gates), traced)
-                or (_gate_obstacle(self, args[0], gates[0], traced) if gates else None)
-            )
-        if reason is None:
-            try:
-                if isinstance(recipe, Stock):
-                    return recipe.run(self, *args, **kwargs)
-                inputs = [args[0], *gates]
-                return recipe.run(self, inputs, _result_dtype(self, inputs, operands, original, patch))
-            except _REFUSALS as error:
-                # An op's checks name the op, and come before it writes anything. A kernel's failure is not hidden.
-                if not str(error).startswith(f"{recipe.op}: "):
-                    raise
-                reason = f"{recipe.op} does not take its arguments"
-        warn_once(patch.warned, self, reason)
-        return original.forward(self, *args, **kwargs)
+    def forward(self: Any, x: Any = _NO_INPUT, /, *args: Any, **kwargs: Any) -> Any:
+        """The hot path. A call that is left to PyTorch for its size has to cost next to nothing here."""
+        patch = self._tritonops
+        # Tracers other than Dynamo pass a tensor subclass or set a dispatch mode.
+        if not is_dynamo_compiling() and type(x) is Tensor and patch is not None and not dispatch_modes():
+            if x.numel() < patch.threshold and x.is_cuda and not is_batch_invariant():
+                return original.forward(self, x, *args, **kwargs) if args or kwargs else original.forward(self, x)
+            if patch.shortcuts and not kwargs and not _is_intercepted():
+                if (result := patch.shortcuts.take(self, (x, *args))) is not None:
+                    return result
+        return _checked_call(self, original, patch, () if x is _NO_INPUT else (x, *args), kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is not subclass:
@@ -120,7 +142,8 @@ def _make_subclass(original: Any) -> type[nn.Module]:
     # Libraries look layers up by their class's name, for instance to keep them in float32.
     members = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     members |= {"forward": ours, "__reduce_ex__": reduce, "__setstate__": restore, "_unpatched": original}
-    subclass = type(original)(original.__name__, (original,), members | {"__prepare_scriptable__": prepare_for_script})
+    members |= {"__prepare_scriptable__": prepare_for_script, _ATTRIBUTE: None}
+    subclass = type(original)(original.__name__, (original,), members)
     return subclass
 
 
@@ -129,73 +152,3 @@ _subclass: Callable[[Any], type[nn.Module]] = functools.cache(_make_subclass)
 
 def _new(original: type[nn.Module]) -> nn.Module:
     return object.__new__(_subclass(original))
-
-
-def _obstacle(module: nn.Module, x: Any, operands: list[Any], traced: bool) -> str | None:
-    """Why the kernels cannot stand in for this one call, whatever the recipe."""
-    if not isinstance(x, Tensor):
-        return "its input is not a tensor passed by position"
-    if needs_derivatives(module, x, *operands):
-        return RECORDING
-    if x.dtype not in FLOATS or x.is_nested or x.layout != torch.strided:
-        return "its input is not a dense floating-point tensor"
-    if surely(x.numel() == 0) if traced else x.numel() == 0:
-        return "its input is empty"
-    if not x.is_cuda and not x.is_meta:
-        if not x.is_cpu:
-            return "there are no kernels for its device"
-        if torch.is_autocast_enabled("cpu"):
-            return "the kernels follow only CUDA's autocast"
-    if not traced and (type(x) is not Tensor or is_jit_tracing()):
-        return "it is being traced, or its input is a tensor subclass"
-    return "it runs inside a torch.func transform" if in_functorch_transform() else None
-
-
-def _gate_obstacle(module: nn.Module, x: Tensor, gate: Any, traced: bool) -> str | None:
-    if not isinstance(gate, Tensor):
-        return "it was given no gate"
-    if reason := _obstacle(module, gate, [], traced):
-        return reason
-    if gate.dim() != x.dim() or not all(surely(gate.shape[d] == x.shape[d]) for d in range(x.dim())):
-        return "its gate has another shape than its input"
-    if not layouts.is_row_major(x) or not layouts.is_row_major(gate):
-        return "the strides of its own result cannot be foreseen for a permuted input or gate"
-    return None
-
-
-def _changed(module: nn.Module, premises: Premises | None) -> str | None:
-    if premises is None:
-        return "it could not be verified again when it was loaded"
-    name = premises.broken(module)
-    return None if name is None else f"{name} has changed since it was patched; patch the model again"
-
-
-def _unfit(operands: list[Any], traced: bool) -> str | None:
-    """The op would refuse most of these itself, but under Dynamo that could not be caught."""
-    for tensor in operands:
-        # Export stands fake tensors in for the parameters, where Dynamo answers for the real ones.
-        plain = type(tensor) in _PLAIN_TENSORS or (traced and not is_dynamo_compiling())
-        if not plain or tensor.dtype not in FLOATS or tensor.layout != torch.strided:
-            return "its parameters are not plain, dense tensors of float16, bfloat16, float32 or float64"
-    return None
-
-
-def _result_dtype(
-    module: nn.Module, inputs: list[Tensor], operands: list[Tensor], original: type[nn.Module], patch: Patch
-) -> torch.dtype:
-    """Variants disagree on how mixed dtypes promote, so the original forward is asked, with an empty batch."""
-    x, dtypes = inputs[0], [tensor.dtype for tensor in (*inputs[1:], *operands)]
-    autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
-    if not autocast and x.dtype in _SIMPLE_DTYPES and dtypes == [x.dtype] * len(dtypes):
-        return x.dtype
-
-    def ask() -> torch.dtype:
-        empty = [torch.empty((0, *x.shape[1:]), dtype=each.dtype, device=x.device) for each in inputs]
-        return original.forward(module, *empty).dtype
-
-    if is_compiling():  # the empty call is dead code, which the compiler drops
-        return ask()
-    key = (x.dtype, x.is_cuda, autocast and torch.get_autocast_dtype("cuda"), *dtypes)
-    if key not in patch.dtypes:
-        patch.dtypes[key] = ask()
-    return patch.dtypes[key]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat.modules import has_forward_hooks
+from .._compat.modules import has_forward_hooks, submodule
 from .._core.activation import Activation
 from .code import has_own_forward, premises_of
 from .premises import Premises, Unverified
@@ -33,19 +33,26 @@ def read_classes() -> None:
             _premises[cls] = premises_of(cls)
 
 
-def is_watched(module: Any) -> bool:
-    """Whether anyone would notice that `drop` or `act` is not called."""
-    for part in (module.drop, module.act):
-        if isinstance(part, nn.Module) and (has_forward_hooks(part) or has_own_forward(part)):
-            return True
-    return False
+def obstacle(module: Any) -> str | None:
+    """Why the kernels cannot stand in for a module with this `drop` and `act`."""
+    for part in (submodule(module, "drop"), submodule(module, "act")):
+        if part is None:
+            return "its activation or dropout is no longer a module"
+        if has_forward_hooks(part) or has_own_forward(part):
+            return "its activation or dropout has hooks"
+    return None
 
 
 def fusable(module: Any) -> Activation:
-    drop, act = module.drop, module.act
+    drop, act = submodule(module, "drop"), submodule(module, "act")
     if type(drop) is not nn.Identity or type(act) not in _ACTIVATIONS or not _is_torchs(drop) or not _is_torchs(act):
         return None
     return _ACTIVATIONS[type(act)](act)
+
+
+def state(module: Any) -> tuple[str | None, Activation]:
+    """All that a recipe's way depends on."""
+    return obstacle(module), fusable(module)
 
 
 def _is_torchs(part: nn.Module) -> bool:

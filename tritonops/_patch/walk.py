@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from typing import Literal
 
 import torch
 from torch import nn
@@ -17,20 +18,27 @@ from . import swap
 from .choice import LAYERS, POOL_NAME, Chooser
 from .code import has_own_forward
 from .premises import Unverified
+from .thresholds import threshold
 
 _NORM_NAME = re.compile(r"Norm(?!al[A-Z]|al$)|_norm$|GRN")
 _BYPASSING = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 def patch(
-    model: nn.Module, *, keep_channels_last: bool = False, layers: bool = False, skip: Collection[str] = ()
-) -> Report:
+    model: nn.Module, *, keep_channels_last: bool = False, layers: bool = False, skip: Collection[str] = (),
+    replace: Literal["gains", "all"] = "gains",
+) -> Report:  # fmt: skip
     """Moves the norm and pooling modules of `model` onto the kernels, in place. Reports what it swapped and left.
 
     Results keep the dtypes and strides that torch gave. `keep_channels_last` lets group and instance norm keep a
     channels-last layout instead, which saves a copy. `layers` also swaps `nn.Linear` and `nn.Conv2d`. `skip` names
     ops, such as "batch_norm", whose modules are left alone.
+
+    With `replace="gains"`, an eager call on a GPU runs PyTorch's own `forward` at sizes where that is the faster. The
+    report has the thresholds. With "all" the kernels take every size.
     """
+    if replace not in ("gains", "all"):
+        raise ValueError(f"replace must be 'gains' or 'all', got {replace!r}")
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := skipped - OPERATORS.keys():
         raise ValueError(f"skip must name ops of tritonops, such as 'batch_norm', got {min(map(repr, unknown))}")
@@ -54,7 +62,10 @@ def patch(
         except Unverified as reason:
             report.left.append(Entry(name, kind, str(reason)))
         else:
-            swap.install(module, swap.Patch(recipe, warned))
+            least = threshold(recipe) if replace == "gains" else 0
+            swap.install(module, swap.Patch(recipe, warned, least))
+            if least and torch.cuda.is_available():
+                report.thresholds[name] = least
             report.swapped.append(Entry(name, kind, recipe.describe(module)))
     return report
 

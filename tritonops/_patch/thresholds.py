@@ -1,0 +1,27 @@
+"""The size of input from which an eager call on a GPU is worth making on the kernels.
+
+While the GPU waits for the host, a call costs what its Python costs. Most of torch's modules make one call into C++,
+which no launch from Python can match. Ours is the faster once torch's kernel alone outlasts our time on the host.
+"""
+
+from __future__ import annotations
+
+from .recipes import Recipe, Variant
+
+# Estimates, neither timed on a GPU: a patched module's cost to the host, and the traffic that torch's kernels sustain.
+_HOST_SECONDS = 20e-6
+_BYTES_PER_SECOND = 0.8e12
+_BYTES_PER_ELEMENT = 4  # read and written in half precision
+_ELEMENTS = round(_HOST_SECONDS * _BYTES_PER_SECOND / _BYTES_PER_ELEMENT)
+
+# For each of these, torch's module launches several kernels and costs the host more than ours does at any size.
+_COSTLY = ("batch_norm", "group_norm", "instance_norm", "local_response_norm", "lp_pool")
+_COSTLY_CALLS = 4  # the same holds for a forward that spells its norm out in as many calls
+# `layers=True` asks for these by name, and the size of an input says little about their time.
+_LAYERS = ("linear", "conv2d")
+
+
+def threshold(recipe: Recipe) -> int:
+    """In elements of the input. It is 0 where the kernels take every size."""
+    is_spelled_out = isinstance(recipe, Variant) and recipe.calls >= _COSTLY_CALLS
+    return 0 if is_spelled_out or recipe.op.startswith((*_COSTLY, *_LAYERS)) else _ELEMENTS
