@@ -74,6 +74,11 @@ def wrap(owner, name):
     return lambda module, monkeypatch: monkeypatch.setattr(owner, name, doubling(getattr(owner, name)))
 
 
+def replace(owner, name):
+    """A wrapper would run twice in a compiled graph, which finds torch's functions by name."""
+    return lambda module, monkeypatch: monkeypatch.setattr(owner, name, lambda x, *args, **kwargs: x * 0.5)
+
+
 def to_float8(module, monkeypatch):
     module.to(torch.float8_e4m3fn)
 
@@ -148,6 +153,11 @@ CHANGES = {
     "a closure": (EnclosedNorm, lambda m, mp: mp.setattr(FACTOR, "cell_contents", 2), "has changed"),
     "a default": (DefaultedNorm, lambda m, mp: mp.setattr(DefaultedNorm._scaled, "__defaults__", (2,)), "has changed"),
     "a setting of torch's": (lambda _: nn.AvgPool2d(2), assign(stride=1), None),
+    "a function of torch": (LlamaNorm, replace(torch, "rsqrt"), "rsqrt has changed"),
+    "what torch's function calls": (LAYER, replace(torch, "layer_norm"), "layer_norm has changed"),
+    "a module under another's name": (WideLayerNorm, lambda m, mp: mp.setattr(patch_support, "F", DOUBLING_F), "F has"),
+    "torch's function": (GROUPS, replace(F, "group_norm"), "group_norm has changed"),
+    "a variant's function": (WideLayerNorm, replace(F, "layer_norm"), "layer_norm has changed"),
     "a helper on the instance": (GemmaNorm, assign(_norm=torch.tanh), "_norm has changed"),
     "a helper on the class": (GemmaNorm, wrap(GemmaNorm, "_norm"), "_norm has changed"),
     "torch's forward": (GROUPS, wrap(nn.GroupNorm, "forward"), "forward has changed"),
@@ -163,12 +173,7 @@ CHANGES = {
 }
 # Dynamo does not guard a graph against these, with or without `patch`, or cannot trace them.
 EAGER_CHANGES = {
-    "a function of torch": (LlamaNorm, wrap(torch, "rsqrt"), "rsqrt has changed"),
-    "what torch's function calls": (LAYER, wrap(torch, "layer_norm"), "layer_norm has changed"),
     "a method of tensors": (LlamaNorm, wrap(torch.Tensor, "mean"), "mean has changed"),
-    "a module under another's name": (WideLayerNorm, lambda m, mp: mp.setattr(patch_support, "F", DOUBLING_F), "F has"),
-    "torch's function": (GROUPS, wrap(F, "group_norm"), "group_norm has changed"),
-    "a variant's function": (WideLayerNorm, wrap(F, "layer_norm"), "layer_norm has changed"),
     "float8": (WideLayerNorm, to_float8, "its parameters are not"),
     "an eps in a tensor": (LAYER, assign(eps=torch.tensor(0.5)), "does not take its arguments"),
     "a subclass": (LAYER, lambda m, _: setattr(m, "weight", nn.Parameter(ramp().as_subclass(Doubling))), "not plain"),

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from model_support import STOCK, agree, calls, randomized
-from patch_support import BatchNormAct, ChannelNorm, GemmaNorm, LlamaNorm, patched, randn, saved_and_loaded
+from patch_support import BatchNormAct, ChannelNorm, GatedNorm, GemmaNorm, LlamaNorm, patched, randn, saved_and_loaded
 from support import channels_last
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -53,6 +53,16 @@ def test_a_repeated_call_is_neither_checked_in_full_nor_keyed_by_its_op(make, mo
     monkeypatch.delattr(swap, "_checked_call")
     monkeypatch.delattr(Operator, "_run")
     agree(twin(x := randn(*SHAPE)), module(x), strides=True)
+
+
+def test_a_gate_takes_the_shortcut_by_position_and_by_name(monkeypatch):
+    module = randomized(GatedNorm())
+    twin, x, gate = patched(module), randn(5, 24), randn(5, 24)
+    twin(x, z=x * 2)
+    with pytest.raises(TypeError, match="other"), pytest.warns(UserWarning, match="no gate"):
+        twin(x, other=gate)
+    monkeypatch.delattr(swap, "_checked_call")
+    agree([twin(x, gate), twin(x, z=gate)], [module(x, gate)] * 2)
 
 
 @pytest.mark.parametrize("name", [name for name in STOCK if not name.endswith(("1d", "3d"))])

@@ -35,6 +35,7 @@ _IMMUTABLE = (*PLAIN, torch.dtype, torch.device, torch.memory_format, enum.Enum)
 _PURE_BUILTINS = (*_TAKEN_AS_GIVEN, "builtins", "_operator")  # `time.time` and `random.random` are built in too
 _CODE = (type, FunctionType, BuiltinFunctionType)
 _BUILT_IN = (type, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+_EXPORTS_OWN = (math, "pow")  # torch.export puts an equal function in its place while it traces
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
 _OPERATORS = [f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r", "i")]
 # How torch spells its global state. Autocast and the gradient mode are part of a call's signature, and so may be read.
@@ -50,7 +51,6 @@ def premises_of(cls: type[nn.Module], settings: Mapping[str, Any] | None = None)
     reader.method(cls, "forward")
     return Premises(
         bindings=tuple(reader.bindings.values()),
-        library=tuple(reader.library.values()),
         cells=tuple(reader.cells),
         entries=tuple(reader.entries),
         methods=tuple(reader.methods.items()),
@@ -114,7 +114,6 @@ class _Reader:
         self.cls, self.settings = cls, settings
         self.entries: list[tuple[dict[Any, Any], Any, Any]] = []
         self.bindings: dict[tuple[int, str], Binding] = {}
-        self.library: dict[tuple[int, str], Binding] = {}
         self.cells: list[tuple[Callable[[], Any], Any]] = []
         self.methods: dict[str, Any] = {}
         self._read: set[FunctionType] = set()
@@ -181,7 +180,7 @@ class _Reader:
         home = function.__globals__.get("__name__") if type(function) is FunctionType else None
         if not _is_given(home) and not isinstance(function, _BUILT_IN):
             raise Unverified(f"{where}.{name} has been wrapped or replaced")
-        self.library[id(owner), name] = (owner, name, function)
+        self.bindings[id(owner), name] = (owner, name, function)
 
     def _table(self, function: FunctionType, name: str, instructions: Sequence[dis.Instruction]) -> bool:
         """Whether a global is only a table of activations, as in transformers' `ACT2FN[self.activation](gate)`."""
@@ -204,8 +203,7 @@ class _Reader:
 
     def _value(self, owner: Any, name: str, names: list[str]) -> None:
         self._follow(value := getattr(owner, name), name, names)
-        found = self.library if isinstance(value, ModuleType) else self.bindings
-        found[id(vars(owner) if isinstance(owner, _Globals) else owner), name] = (owner, name, value)
+        self.bindings[id(vars(owner) if isinstance(owner, _Globals) else owner), name] = (owner, name, value)
 
     def _follow(self, value: Any, name: str, names: list[str]) -> None:
         """To what can change while the value stays the same object: of a module or class, the members in `names`."""
@@ -244,7 +242,7 @@ class _Reader:
                     self._module(value, names, seen)
             elif module is nn or not _is_given(module.__name__):
                 self._value(module, name, names)
-            elif module in (F, torch, torch.linalg, math) and callable(value):
+            elif module in (F, torch, torch.linalg, math) and callable(value) and (module, name) != _EXPORTS_OWN:
                 self._library_function(module, name, module.__name__)
                 if module is F and hasattr(torch, name):  # most of them only pass the call on
                     self._library_function(torch, name, "torch")

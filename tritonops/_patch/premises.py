@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat.dispatch import runs_at_trace_time
 from .._compat.modules import ABSENT, attribute
 
 PLAIN = (bool, int, float, str, type(None))
@@ -28,7 +27,7 @@ def cell_reader(cell: CellType) -> Callable[[], Any]:
 
 
 def _differs(now: Any, value: Any) -> bool:
-    return now is not value and (isinstance(now, Tensor) or now != value)
+    return now is not value and (isinstance(now, Tensor) or isinstance(value, ModuleType) or now != value)
 
 
 def _rebound(bindings: tuple[Binding, ...]) -> str | None:
@@ -43,7 +42,6 @@ class Premises:
     """Checked at every call, in code that Dynamo can trace, so that a compiled graph is guarded by them too."""
 
     bindings: tuple[Binding, ...] = ()  # outside the module
-    library: tuple[Binding, ...] = ()  # torch's functions and the like, which Dynamo takes for constants
     cells: tuple[tuple[Callable[[], Any], Any], ...] = ()  # a `cell_reader` for a closure's variable, and its value
     entries: tuple[tuple[dict[Any, Any], Any, Any], ...] = ()  # a table, a key in it, and the code found there
     methods: tuple[tuple[str, Any], ...] = ()  # that `forward` calls on the module
@@ -52,18 +50,13 @@ class Premises:
 
     def broken(self, module: nn.Module) -> str | None:
         """The name of something that has changed."""
-        name = self._changed_in_library()
-        return name or _rebound(self.bindings) or self._broken_beside_bindings(module) or self._reshaped(module)
+        return _rebound(self.bindings) or self._broken_beside_bindings(module) or self._reshaped(module)
 
     def quick_check(self) -> Callable[[nn.Module], bool]:
         """Whether all but the shapes still hold, for eager calls. It may raise where something has changed."""
-        owners, names, values = map(list, zip(*self.bindings, *self.library, strict=True))
+        owners, names, values = map(list, zip(*self.bindings, strict=True))
         others = self._broken_beside_bindings if self.entries or self.cells or self.methods or self.settings else None
         return lambda module: [*map(getattr, owners, names)] == values and not (others and others(module))
-
-    @runs_at_trace_time
-    def _changed_in_library(self) -> str | None:
-        return _rebound(self.library)
 
     def _broken_beside_bindings(self, module: nn.Module) -> str | None:
         for table, key, value in self.entries:

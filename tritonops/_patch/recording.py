@@ -89,9 +89,10 @@ class Recording(TorchFunctionMode):
             args = tuple(each.read() if type(each) is FreeSize else each for each in args)
             kwargs = {key: each.read() if type(each) is FreeSize else each for key, each in kwargs.items()}
         plain_args, plain_kwargs = _mapped((args, kwargs), lambda n: n.recorded if type(n) is FreeSize else n)
-        result = function(*plain_args, **plain_kwargs)
         if name in layouts.OF_TORCH:
-            result = _laid_out(name, result, args[0] if args else kwargs["input"])
+            result = _fused_norm(name, function, plain_args, plain_kwargs)
+        else:
+            result = function(*plain_args, **plain_kwargs)
         if name in arithmetic.SIZE_QUERIES:
             return _mapped(result, self._dims.shown)
         if name in arithmetic.QUERIES or isinstance(result, str):  # `x.type()` is a query too
@@ -160,11 +161,14 @@ class Recording(TorchFunctionMode):
             setattr(tensor, name, functools.partial(_reshape, getattr(Tensor, name), tensor))
 
 
-def _laid_out(norm: str, y: Tensor, x: Tensor) -> Tensor:
-    """On fake tensors torch's norms run as their decompositions, whose strides are not always the real kernel's."""
-    if norm == "batch_norm" and layouts.is_permuted(x):
+def _fused_norm(name: str, function: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """One of torch's norms. On fake tensors it runs as its decomposition, whose strides are not always the kernel's."""
+    x = args[0] if args else kwargs["input"]
+    if name == "batch_norm" and layouts.is_permuted(x):
         raise Unverified(layouts.PERMUTED)
-    return layouts.OF_TORCH[norm](y.contiguous(), x)
+    if name != "rms_norm":  # the others give their input's dtype, and as for a stock module we take any parameters
+        args, kwargs = _mapped((args, kwargs), lambda each: each.to(x.dtype) if isinstance(each, Tensor) else each)
+    return layouts.OF_TORCH[name](function(*args, **kwargs).contiguous(), x)
 
 
 def _reshape(method: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -49,10 +49,16 @@ class Shortcuts:
         settings = operator.attrgetter("training", *recipe.settings)
         has_tail = isinstance(recipe, Variant) and recipe.tail
         self._settings = (lambda module: (settings(module), tails.state(module))) if has_tail else settings
+        gating = recipe.formula.gating if isinstance(recipe, Variant) else None
+        self._gate_keyword = {gating.argument} if gating else set()
         self._by_key: dict[Hashable, _Shortcut] = {}
 
-    def take(self, module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    def take(self, module: nn.Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result, or None if it has to be checked in full."""
+        if kwargs:
+            if len(inputs) > 1 or kwargs.keys() != self._gate_keyword:
+                return None
+            inputs += tuple(kwargs.values())
         try:
             key, tensors = self._key(module, inputs)
             settings, run, launch = self._by_key[key]

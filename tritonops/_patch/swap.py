@@ -112,8 +112,8 @@ def _make_subclass(original: Any) -> type[nn.Module]:
         if not is_dynamo_compiling() and type(x) is Tensor and patch is not None and not dispatch_modes():
             if x.numel() < patch.threshold and x.is_cuda and not is_batch_invariant():
                 return original.forward(self, x, *args, **kwargs) if args or kwargs else original.forward(self, x)
-            if patch.shortcuts and not kwargs and not _is_intercepted():
-                if (result := patch.shortcuts.take(self, (x, *args))) is not None:
+            if patch.shortcuts and not _is_intercepted():
+                if (result := patch.shortcuts.take(self, (x, *args), kwargs)) is not None:
                     return result
         return _checked_call(self, original, patch, () if x is _NO_INPUT else (x, *args), kwargs)
 
