@@ -25,11 +25,15 @@ def unpool(x, rank, layout=lambda x: x):
 
 
 def normed(op, x, *args, residual=None, **options):
-    """Batch norm, as a float32 scale and shift for each channel or as a scale and a residual, and then ReLU."""
-    scale, shift = randn(2, x.shape[1], *[1] * (x.dim() - 2))
-    return call(
-        op, x, *args, pre_mul=scale, pre_add=residual(x) if residual else shift, pre_activation="relu", **options
-    )
+    """Batch norm, as a float32 mean, scale and shift for each channel or with a residual for the shift, then ReLU."""
+    mean, scale, shift = randn(3, x.shape[1], *[1] * (x.dim() - 2))
+    prologue = {"pre_bias": -mean, "pre_mul": scale, "pre_add": residual(x) if residual else shift}
+    return call(op, x, *args, **prologue, pre_activation="relu", **options)
+
+
+def far_from_zero(op, x, *args):
+    """Multiplied out, `(x + pre_bias) * pre_mul` would cancel."""
+    return call(op, x + 1e5, *args, pre_bias=torch.tensor(-1e5), pre_mul=randn(x.shape[1], 1, 1))
 
 
 def first_cases(rank):
@@ -106,6 +110,9 @@ VARIANTS = {
 }
 
 FAULTS = {
+    "large mean in windows": lambda: far_from_zero("avg_pool2d", randn(2, 3, 4, 6), 2),
+    "large mean in a plane": lambda: far_from_zero("adaptive_avg_pool2d", channels_last(randn(2, 3, 4, 6)), 1),
+    "bias alone": lambda: call("max_pool2d", randn(2, 3, 4, 6, dtype=half), 2, pre_bias=randn(4, 6)),
     "infinite average": lambda: call("adaptive_avg_pool2d", ties(1, 9, 2, 2), 1),
     "negative integers beside padding": lambda: call("max_pool2d", torch.randint(-99, -1, (2, 5, 5)).char(), 3, 2, 1),
     "divisor_override": lambda: call("avg_pool2d", randn(1, 2, 7, 7), 3, 2, 1, divisor_override=-5),

@@ -50,9 +50,10 @@ def integer_bounds(activation: Activation, dtype: torch.dtype) -> tuple[int, int
 
 
 class Tensors(NamedTuple):
-    """The first three are the *sources*, of which a tap is made."""
+    """The first four are the *sources*, of which a tap is made."""
 
     x: Any
+    pre_bias: Any
     pre_mul: Any
     pre_add: Any
     y: Any
@@ -74,6 +75,7 @@ class Fold(NamedTuple):
     high: Any
     MAXIMUM: Any
     INDEXED: Any
+    BIASES: Any  # whether there is a pre_bias
     SCALES: Any  # whether there is a pre_mul
     SHIFTS: Any  # whether there is a pre_add
     SIGN: Any  # where not 0, taps are `SIGN * abs(x)`, and the result is multiplied by it again
@@ -86,7 +88,7 @@ class Fold(NamedTuple):
     def of(cls, reducer: Reducer, tensors: Tensors, stretches: list[float]) -> Fold:
         dtype, norm = tensors.x.dtype, reducer.norm
         integral, compute = not dtype.is_floating_point, accumulator(dtype, tensors.y.dtype)
-        has_prologue = bool(tensors.pre_mul or tensors.pre_add or reducer.pre_activation)
+        has_prologue = bool(tensors.pre_bias or tensors.pre_mul or tensors.pre_add or reducer.pre_activation)
         wide = triton_dtype(torch.promote_types(dtype, torch.int32) if integral else compute)
         # A maximum is exact in any dtype, and GPUs take two of float16 in one instruction.
         packed = reducer.maximum and dtype == torch.float16 and not has_prologue
@@ -104,6 +106,7 @@ class Fold(NamedTuple):
             **constants(
                 MAXIMUM=reducer.maximum,
                 INDEXED=tensors.indices is not None,
+                BIASES=tensors.pre_bias is not None,
                 SCALES=tensors.pre_mul is not None,
                 SHIFTS=tensors.pre_add is not None,
                 SIGN=int(math.copysign(1, norm)) if norm and reducer.maximum else 0,
@@ -119,6 +122,8 @@ class Fold(NamedTuple):
 def sources_of(tensors: Tensors) -> tl.tuple:
     """Those that the call has."""
     sources = (tensors.x,)
+    if tensors.pre_bias is not None:
+        sources += (tensors.pre_bias,)
     if tensors.pre_mul is not None:
         sources += (tensors.pre_mul,)
     if tensors.pre_add is not None:
@@ -133,8 +138,10 @@ def read(pointers: tl.tuple, masks: tl.tuple, fold: Fold) -> tl.tensor:
         taps = tl.load(pointers[0], masks[0], fold.FILL).to(fold.DTYPE)
     else:
         taps = tl.load(pointers[0], masks[0]).to(fold.DTYPE)
+        if fold.BIASES:
+            taps += tl.load(pointers[1], masks[1]).to(fold.DTYPE)
         if fold.SCALES:
-            taps *= tl.load(pointers[1], masks[1]).to(fold.DTYPE)
+            taps *= tl.load(pointers[1 + fold.BIASES], masks[1 + fold.BIASES]).to(fold.DTYPE)
         if fold.SHIFTS:
             taps += tl.load(pointers[-1], masks[-1]).to(fold.DTYPE)
         taps = activate(taps, fold.pre_activation)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import triton
 import triton.language as tl
 
+from ..._core.fused import PROLOGUE
 from ..._core.geometry import VECTOR_BYTES, View
 from ..._core.target import Target
 from ..._core.windows import Windows
@@ -120,7 +121,7 @@ class Job:
 
     @functools.cached_property
     def sources(self) -> list[str]:
-        return [role for role in ("x", "pre_mul", "pre_add") if getattr(self.tensors, role)]
+        return [role for role in ("x", *PROLOGUE) if getattr(self.tensors, role)]
 
     @functools.cached_property
     def streams(self) -> int:

@@ -60,10 +60,10 @@ def _adaptive(
 def adaptive_max_pool1d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
     out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
-    pre_activation: Activation = None,
+    pre_activation: Activation = None, pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.adaptive_max_pool1d`, with a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _adaptive(1, input, output_size, _MAXIMUM, fused, return_indices)
 
 
@@ -71,10 +71,10 @@ def adaptive_max_pool1d(
 def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
     out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
-    pre_activation: Activation = None,
+    pre_activation: Activation = None, pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.adaptive_max_pool2d`, with a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _adaptive(2, input, output_size, _MAXIMUM, fused, return_indices)
 
 
@@ -82,10 +82,10 @@ def adaptive_max_pool2d(
 def adaptive_max_pool3d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
     out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
-    pre_activation: Activation = None,
+    pre_activation: Activation = None, pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.adaptive_max_pool3d`, with a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _adaptive(3, input, output_size, _MAXIMUM, fused, return_indices)
 
 
@@ -93,9 +93,10 @@ def adaptive_max_pool3d(
 def adaptive_avg_pool1d(
     input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.adaptive_avg_pool1d`, with a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _adaptive(1, input, output_size, _MEAN, fused)
 
 
@@ -103,9 +104,10 @@ def adaptive_avg_pool1d(
 def adaptive_avg_pool2d(
     input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.adaptive_avg_pool2d`, with a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _adaptive(2, input, output_size, _MEAN, fused)
 
 
@@ -113,7 +115,8 @@ def adaptive_avg_pool2d(
 def adaptive_avg_pool3d(
     input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.adaptive_avg_pool3d`, with a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _adaptive(3, input, output_size, _MEAN, fused)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._core.activation import Activation, parse_activation
+from ..._core.fused import PROLOGUE
 from ..._core.schedule import Problem, Sizes
 from ..._core.windows import Windows
 from ..._integration.schema import FLOATS
@@ -18,7 +19,7 @@ from ..._kernels.norm.formula import Formula
 from ..._kernels.pool.fold import Reducer, Tensors, integer_bounds
 from ..._kernels.pool.pooling import Pooling
 from ..._reference import pooling as reference
-from ..._reference.fused import activate, affine
+from ..._reference.fused import activate, take_steps
 from ..._runtime.planning import Call, Result, Views
 from ..checks import contiguous, formatted_like, require_broadcast, require_floats
 from ..norm.fusions import reduction
@@ -47,12 +48,18 @@ def tuning_sizes(shape: Sequence[int], rank: int) -> Sizes:
 
 
 class Fused(NamedTuple):
-    """`activation(pool(pre_activation(input * pre_mul + pre_add)))`."""
+    """`activation(pool(pre_activation((input + pre_bias) * pre_mul + pre_add)))`."""
 
+    pre_bias: Tensor | None = None
     pre_mul: Tensor | None = None
     pre_add: Tensor | None = None
     pre_activation: Activation = None
     activation: Activation = None
+
+    @property
+    def operands(self) -> dict[str, Tensor]:
+        """The tensors of the prologue that were given."""
+        return {name: tensor for name in PROLOGUE if (tensor := getattr(self, name)) is not None}
 
 
 def _require_dtypes(input: Tensor, reducer: Reducer, fused: Fused) -> None:
@@ -60,7 +67,7 @@ def _require_dtypes(input: Tensor, reducer: Reducer, fused: Fused) -> None:
         return require_floats(input=input)
     if input.dtype not in _INTEGERS:
         raise NotImplementedError(f"input must be floating point, a signed integer or uint8, got {input.dtype}")
-    for name in ("pre_mul", "pre_add", "pre_activation"):
+    for name in (*PROLOGUE, "pre_activation"):
         if getattr(fused, name) is not None:
             raise NotImplementedError(f"{name} needs floating-point input, got {input.dtype}")
     integer_bounds(fused.activation, input.dtype)
@@ -74,14 +81,14 @@ def pooled(
     parse_activation(fused.activation)
     parse_activation(fused.pre_activation, "pre_activation")
     _require_dtypes(input, reducer, fused)
-    require_broadcast(input.shape, pre_mul=fused.pre_mul, pre_add=fused.pre_add)
+    require_broadcast(input.shape, **fused.operands)
     reducer = replace(reducer, pre_activation=fused.pre_activation, activation=fused.activation)
     rank, result, integral = len(counts), resized(input, counts), input.dtype in _INTEGERS
 
     def lower(views: Views) -> Problem:
         x, windows, whole = views["input"], make_windows(), None
-        pre_mul, pre_add = (views[name].expand(x.shape) if name in views else None for name in ("pre_mul", "pre_add"))
-        tensors = Tensors(x, pre_mul, pre_add, views["result"], views.get("result1"))
+        operands = {name: views[name].expand(x.shape) if name in views else None for name in PROLOGUE}
+        tensors = Tensors(x=x, y=views["result"], indices=views.get("result1"), **operands)
         if reducer.is_plain and not (indexed or integral) and all(each.is_whole for each in windows):
             formula = Formula(
                 "value",
@@ -90,9 +97,7 @@ def pooled(
                 activation=fused.activation,
             )
             dims = range(len(x.shape) - rank, len(x.shape))
-            whole = reduction(
-                {"x": x, "pre_mul": pre_mul, "pre_add": pre_add, "spread": tensors.y}, formula, dims, [dims[0] - 1]
-            )
+            whole = reduction({"x": x, **operands, "spread": tensors.y}, formula, dims, [dims[0] - 1])
         if whole and not x.numel:
             return whole
         return Pooling(tensors, reducer, windows, tuning_sizes(x.shape, rank), whole)
@@ -104,7 +109,8 @@ def pooled(
             y, *indices = reference.max_pool(input, make_windows(), indexed, torch.iinfo(input.dtype).min)
             low, high = integer_bounds(fused.activation, input.dtype)
             return [y if low is None else y.clamp(low, high), *indices]
-        x, indices = activate(affine(input.to(dtype), fused.pre_mul, fused.pre_add), fused.pre_activation), []
+        operands = {name: tensor.to(dtype) for name, tensor in fused.operands.items()}
+        x, indices = activate(take_steps(input.to(dtype), PROLOGUE, operands), fused.pre_activation), []
         if reducer.norm is not None:
             y = reference.lp_pool(x, make_windows(), reducer.norm)
         elif reducer.maximum:

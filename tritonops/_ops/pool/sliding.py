@@ -102,9 +102,10 @@ def max_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.max_pool1d`, with named or per-side padding, a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
@@ -113,9 +114,10 @@ def max_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.max_pool2d`, with named or per-side padding, a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
@@ -124,9 +126,10 @@ def max_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.max_pool3d`, with named or per-side padding, a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
 
 
@@ -135,9 +138,10 @@ def avg_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, *, dilation: Ints = 1, activation: Activation = None, out: Tensor | None = None,
     pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.avg_pool1d`, with named or per-side padding, dilation, a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, fused)
 
 
@@ -146,10 +150,10 @@ def avg_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
     activation: Activation = None, out: Tensor | None = None, pre_mul: Tensor | None = None,
-    pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_add: Tensor | None = None, pre_activation: Activation = None, pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.avg_pool2d`, with named or per-side padding, dilation, a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _avg_pool(
         2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, fused
     )
@@ -160,10 +164,10 @@ def avg_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
     activation: Activation = None, out: Tensor | None = None, pre_mul: Tensor | None = None,
-    pre_add: Tensor | None = None, pre_activation: Activation = None,
+    pre_add: Tensor | None = None, pre_activation: Activation = None, pre_bias: Tensor | None = None,
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.avg_pool3d`, with named or per-side padding, dilation, a prologue and an activation."""
-    fused = Fused(pre_mul, pre_add, pre_activation, activation)
+    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _avg_pool(
         3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, fused
     )
