@@ -13,6 +13,7 @@ import tritonops
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("error:tritonops")
+FREE = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
 
 
 def exported(model, *inputs, **options):
@@ -52,6 +53,36 @@ def test_the_ops_of_an_exported_program():
     shapes = (({0: torch.export.Dim.DYNAMIC}, None),)
     program, _ = exported(torch.export.export(Calls(function), (inputs[0][:2], inputs[1]), dynamic_shapes=shapes))
     agree(list(program(*inputs)), list(function(*inputs)))
+
+
+def test_a_rewritten_classifier_keeps_a_free_image_size():
+    layers = [nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.GroupNorm(2, 4), nn.SiLU()]
+    model = randomized(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())).cpu()
+    program, report = tritonops.rewrite(torch.export.export(model, (torch.randn(2, 3, 8, 12),), dynamic_shapes=[FREE]))
+    assert len(report.swapped) == 3
+    onnx, _ = exported(program)
+    for x in (torch.randn(2, 3, 8, 12), torch.randn(2, 3, 21, 17), torch.randn(2, 3, 5, 6)):
+        agree(onnx(x)[0], model(x))
+
+
+def test_pools_and_norms_keep_a_free_image_size():
+    def function(x):
+        return [
+            *tritonops.max_pool2d(x, 3, 2, "same", return_indices=True),
+            tritonops.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+            tritonops.avg_pool2d(x, 2, 1, ((0, 3), (1, 0)), count_include_pad=False, dilation=2),
+            tritonops.adaptive_avg_pool2d(x, (3, 2)),
+            tritonops.adaptive_max_pool2d(x, (None, 1)),
+            tritonops.lp_pool2d(x, 2, 2),
+            tritonops.instance_norm(x),
+            tritonops.global_response_norm(x),
+            tritonops.local_response_norm(x, 3, 0.5, region="plane"),
+            tritonops.layer_norm(x, x.shape[-2:]),
+        ]
+
+    onnx, _ = exported(Calls(function).eval(), torch.randn(2, 3, 8, 12), dynamic_shapes=((FREE,),))
+    for x in (torch.randn(2, 3, 13, 9), torch.randn(2, 3, 5, 16)):
+        agree(list(onnx(x)), function(x))
 
 
 def test_every_op_called_directly():

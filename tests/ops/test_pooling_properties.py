@@ -38,7 +38,8 @@ def prologues(draw, x):
     """Small whole numbers and activations that keep them so, or ties would hang on how a product is rounded."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
     options = {"pre_activation": draw(st.sampled_from([None, "relu", ("leaky_relu", 0.5)]))}
-    for name, values in (("pre_mul", [-2.0, -1.0, 1.0, 2.0]), ("pre_add", [0.0, -1.0, 1.0, 0.0])):
+    factors, terms = [-2.0, -1.0, 1.0, 2.0], [0.0, -1.0, 1.0, 0.0]
+    for name, values in (("pre_bias", terms), ("pre_mul", factors), ("pre_add", terms)):
         if draw(st.booleans()):
             shape = [n if draw(st.booleans()) else 1 for n in x.shape]
             operand = torch.tensor(values)[torch.randint(4, shape, generator=generator)]
@@ -101,7 +102,7 @@ def tap_by_tap(subject):
     axes = list(bins(sizes, subject.args[1]) if "adaptive" in subject.op else windows(sizes, **options))
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     if x.is_floating_point():
-        x = x.double() * options.get("pre_mul", 1) + options.get("pre_add", 0)
+        x = (x.double() + options.get("pre_bias", 0)) * options.get("pre_mul", 1) + options.get("pre_add", 0)
         slope = {None: 1, "relu": 0, ("leaky_relu", 0.5): 0.5}[options.get("pre_activation")]
         x = torch.where(x < 0, x * slope if slope else 0, x)
     flat = x.flatten(-rank)

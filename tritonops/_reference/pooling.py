@@ -14,6 +14,11 @@ from .._core.windows import Counted, Windows
 _MOST_TAPS = 1 << 20  # held at once, unless one window over all planes has more
 
 
+def is_symbolic(sizes: Sequence[int]) -> bool:
+    """Only an export to ONNX runs this module on sizes that are free to change."""
+    return any(isinstance(n, torch.SymInt) for n in sizes)
+
+
 class _Group(NamedTuple):
     """Neighbouring windows along the last dim."""
 
@@ -27,24 +32,32 @@ class _Group(NamedTuple):
         return x[..., self.cells].masked_fill_(~self.inside, fill)
 
 
+def _tabled(windows: Windows, output: Tensor, taps: int) -> _Group:
+    """For the windows whose numbers are in `output`."""
+    size, count, dilation, output = windows.size, windows.count, windows.dilation, output[:, None]
+    if windows.adaptive:
+        start, stop = output * size // count, ((output + 1) * size + count - 1) // count
+    else:
+        start = output * windows.stride - windows.before
+        start, stop = start.where(start >= 0, start % dilation), (start + windows.span).clamp(max=size)
+    cells = start + torch.arange(taps, device=output.device) * dilation
+    return _Group(cells.clamp(max=size - 1), cells < stop, windows)
+
+
 def _groups(windows: Windows, x: Tensor) -> Iterator[_Group]:
+    if is_symbolic(x.shape):  # a branch or a loop on a size would fix it in the exported model
+        yield _tabled(windows, torch.arange(windows.count, device=x.device), windows.kernel)
+        return
     windows = windows.clipped()
-    size, count, stride, dilation = windows.size, windows.count, windows.stride, windows.dilation
+    size, count, stride = windows.size, windows.count, windows.stride
     step = max(1, _MOST_TAPS // (x.numel() // size * windows.most_taps))
     for first in range(0, count, step):
         last = min(first + step, count) - 1
         low, high = first * stride - windows.before, last * stride - windows.before + windows.span
         if not windows.adaptive and low >= 0 and high <= size:
             yield _Group(slice(low, high), None, windows)
-            continue
-        output = torch.arange(first, last + 1, device=x.device)[:, None]
-        if windows.adaptive:
-            start, stop = output * size // count, -(-(output + 1) * size // count)
         else:
-            start = output * stride - windows.before
-            start, stop = start.where(start >= 0, start % dilation), (start + windows.span).clamp(max=size)
-        cells = start + torch.arange(windows.most_taps, device=x.device) * dilation
-        yield _Group(cells.clamp(max=size - 1), cells < stop, windows)
+            yield _tabled(windows, torch.arange(first, last + 1, device=x.device), windows.most_taps)
 
 
 def max_pool(x: Tensor, windows: Sequence[Windows], indexed: bool, lowest: float = -math.inf) -> list[Tensor]:
@@ -78,8 +91,8 @@ def sum_pool(x: Tensor, windows: Sequence[Windows], counted: Counted) -> Tensor:
             parts.append(taps.sum(-1) / number if counted == "input" else taps.sum(-1))
         x = torch.cat(parts, -1)
         if counted == "padded":
-            usual, last = each.divisors(counted)
-            x = torch.cat([x[..., :-1] / usual, x[..., -1:] / last], -1)
+            room = each.before + each.size + each.after - torch.arange(each.count, device=x.device) * each.stride
+            x = x / ((room + each.dilation - 1) // each.dilation).clamp(max=each.kernel)
         x = x.movedim(-1, -dim)
     return x
 

@@ -77,7 +77,7 @@ def pooled(
     input: Tensor, counts: Sequence[int], make_windows: Callable[[], Sequence[Windows]], reducer: Reducer,
     fused: Fused, indexed: bool = False,
 ) -> Call:  # fmt: skip
-    """`make_windows` is called only once sizes are concrete, and only if there is anything to compute."""
+    """`make_windows` is called only if there is anything to compute."""
     parse_activation(fused.activation)
     parse_activation(fused.pre_activation, "pre_activation")
     _require_dtypes(input, reducer, fused)
