@@ -31,14 +31,14 @@ from .._results.storage import write
 from .._running.provenance import this_run
 from .subjects import LAYOUTS
 from .table import show
-from .variants import BACKEND, BOTH, COMPILED, EAGER, PATCHED, Row, build, measure, prepare
+from .variants import BACKEND, BOTH, COMPILED, EAGER, FORECAST, PATCHED, Row, build, measure, prepare
 from .zoo import MODELS
 
 FILE, VERSION = "models.json", 1
 
 # The variants that share a process.
 _TIMED = ((EAGER, PATCHED), (COMPILED,), (BACKEND,), (BOTH,))
-_UNTIMED = ((EAGER, PATCHED, BACKEND, BOTH),)
+_UNTIMED = (EAGER, PATCHED, BACKEND, BOTH)
 _TIMEOUT = 420
 _OUT_OF_BUDGET = {"status": "skipped", "note": OUT_OF_BUDGET}
 _LOST = {"status": "skipped", "note": "its process ended over another variant"}
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> int:
     if len(missing) == len(names):
         return 2
     options.out.mkdir(parents=True, exist_ok=True)
-    jobs = [(name, group) for name in names if name not in missing for group in (_TIMED if timed else _UNTIMED)]
+    jobs = [(name, group) for name in names if name not in missing for group in _groups(name, timed)]
     for first in range(0, len(jobs), options.jobs):
         wave = jobs[first : first + options.jobs]
         console.print(f"Preparing {', '.join(dict.fromkeys(name for name, _ in wave))}")
@@ -108,8 +108,15 @@ def run(options: argparse.Namespace) -> int:
         console.print("Nothing was timed. Launches and bytes are those of tritonops' own calls, planned for an H100.")
         if built_in:
             console.print("Small versions of the built-in models ran the kernels under Triton's interpreter.")
+            console.print(f'"{FORECAST}" was only traced, and lists what would be taken on a GPU.')
     console.print(f"The results are in {printable(str(options.out / FILE))}")
     return int(any(row["status"] in ("wrong", "failed") for row in rows))
+
+
+def _groups(model: str, timed: bool) -> Sequence[Sequence[str]]:
+    if timed:
+        return _TIMED
+    return [(*_UNTIMED, FORECAST)] if model in MODELS else [_UNTIMED]
 
 
 def _run_wave(wave: Sequence[Job], options: argparse.Namespace, timed: bool, deadline: float) -> Iterator[Row]:

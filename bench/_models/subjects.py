@@ -49,7 +49,19 @@ def load(name: str, layout: str | None, on_gpu: bool) -> Subject:
     else:
         subject = _unpacked(pkgutil.resolve_name(name)())
     subject.model.eval().to(device)
-    subject = subject.with_inputs(lambda x: x.detach().to(device))
+    return _in_layout(subject.with_inputs(lambda x: x.detach().to(device)), layout)
+
+
+def load_unfilled(name: str, layout: str | None) -> Subject:
+    """One of the zoo's as it is on a GPU, but on the CPU and with no values in its tensors."""
+    with torch.device("meta"):
+        model, x = MODELS[name].build(False)
+    dtype = MODELS[name].dtype
+    model, (x,), _ = _in_layout(Subject(model.eval().to(dtype), (x.to(dtype),), {}), layout or "channels_last")
+    return Subject(model.to_empty(device="cpu"), (torch.empty_like(x, device="cpu"),), {})
+
+
+def _in_layout(subject: Subject, layout: str | None) -> Subject:
     if layout is None:
         return subject
     for tensor in (*subject.model.parameters(), *subject.model.buffers()):

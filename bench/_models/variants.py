@@ -23,9 +23,11 @@ from tritonops._testing import interpreter
 from tritonops._tuning.blocks import observing
 
 from .._running.turns import Turns
+from .forecast import AsOnGpu, at_full_size
 from .subjects import Subject, load
 
 EAGER, PATCHED, COMPILED, BACKEND, BOTH = "eager", "patched", "compiled", "backend", "patched + backend"
+FORECAST = "backend, at full size"  # of a built-in model, where there is no GPU to run it on
 
 _FLOAT32_ERROR = 1e-4  # of the largest output, after a whole model's roundings
 _TIMES_EAGER_ERROR = 3
@@ -36,6 +38,8 @@ Row = dict[str, Any]
 
 
 class _Built(NamedTuple):
+    model: str
+    layout: str | None
     subject: Subject
     wanted: list[Tensor]
     allowed_error: float
@@ -61,7 +65,7 @@ def build(model: str, layout: str | None, timed: bool) -> Row:
         allowed = _TIMES_EAGER_ERROR * _error(usual, wanted)
     except RuntimeError:  # it names a dtype itself, or a wider copy does not fit
         wanted, allowed = usual, _ROUNDINGS * torch.finfo(narrow).eps
-    _built = _Built(subject, wanted, max(_FLOAT32_ERROR, allowed if math.isfinite(allowed) else 0))
+    _built = _Built(model, layout, subject, wanted, max(_FLOAT32_ERROR, allowed if math.isfinite(allowed) else 0))
     if timed:
         torch.cuda.empty_cache()  # other workers share the device
     return {"status": "ok", "input": subject.describe_inputs()}
@@ -70,7 +74,9 @@ def build(model: str, layout: str | None, timed: bool) -> Row:
 @torch.no_grad()
 def prepare(name: str, timed: bool, lock: Path) -> Row:
     """Compiles a variant of the model that was built, and checks it."""
-    subject, wanted, allowed = _built
+    model, layout, subject, wanted, allowed = _built
+    if name == FORECAST:
+        return {"status": "ok", "input": None, **_listed(at_full_size(model, layout), name)}
     torch.compiler.reset()
     if timed and name not in (EAGER, PATCHED):
         Turns(lock).include_inductor()
@@ -84,6 +90,12 @@ def prepare(name: str, timed: bool, lock: Path) -> Row:
         "status": "ok" if error <= allowed else "wrong",
         "error": error if math.isfinite(error) else None,
         **counts,
+        **_listed(report, name),
+    }
+
+
+def _listed(report: Report, name: str) -> Row:
+    return {
         "swapped": dict(Counter(entry.outcome if name == PATCHED else entry.kind for entry in report.swapped)),
         "left": dict(Counter(f"{entry.kind}: {entry.outcome}" for entry in report.left)),
     }
@@ -110,11 +122,10 @@ def _variant(name: str, model: nn.Module, timed: bool) -> tuple[Callable[..., An
         report = tritonops.patch(model, keep_channels_last=True)
     if name not in (BACKEND, BOTH):
         return torch.compile(model) if name == COMPILED else model, report
-    # With no GPU, Inductor would spend minutes on C++ that says nothing about the kernels. The choices are still made
-    # as for it, except on the interpreter's small models, which are there to run every kernel.
-    backend = tritonops.Backend(
-        compiler="inductor" if timed else "aot_eager", replace="all" if INTERPRETING else "gains"
-    )
+    if INTERPRETING:  # the small models are there to run every kernel
+        backend = tritonops.Backend(compiler="aot_eager", replace="all")
+    else:
+        backend = tritonops.Backend() if timed else AsOnGpu()
     return torch.compile(model, backend=backend), backend.report
 
 

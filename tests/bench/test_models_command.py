@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
 from tritonops.bench._cli import main
-from tritonops.bench._models import subjects, variants
+from tritonops.bench._models import forecast, subjects, variants
 
 MINE = """
 import torch
@@ -44,6 +45,8 @@ def test_a_small_version_runs_the_kernels_and_nothing_is_timed(models, capsys):
     assert not any("median_ms" in row for row in rows.values())
     assert rows["patched"]["swapped"] == {"group_norm": 10}
     assert sum(count for chain, count in rows["backend"]["swapped"].items() if "group_norm + silu" in chain) == 9
+    taken = rows["backend, at full size"]["swapped"]
+    assert sum(count for chain, count in taken.items() if "group_norm + silu" in chain) == 29
     assert "Nothing was timed" in capsys.readouterr().out
 
 
@@ -59,7 +62,17 @@ def test_a_users_model_in_the_current_folder(models, tmp_path, monkeypatch):
     assert {(row["status"], row["input"]) for row in rows.values()} == {("ok", "[2, 16, 8, 8] float32")}
     assert (rows["eager"]["launches"], rows["patched"]["launches"]) == (0, 1)
     assert rows["patched"]["bytes_moved"] == 4 * (2 * 2 * 16 * 8 * 8 + 2 * 16)
-    assert "group_norm" in str(rows["backend"]["swapped"] | rows["backend"]["left"])
+    assert rows["backend"]["left"] == {"group_norm: Inductor's kernel is about as fast, and costs the host less": 1}
+
+
+def test_what_a_gpu_would_fuse_is_listed_without_one():
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 128, 1), torch.nn.GroupNorm(32, 128), torch.nn.SiLU())
+    model.append(torch.nn.Conv2d(128, 1, 1))
+    with torch.no_grad(), mock.patch("tritonops._fusion.settings.runs_kernels", return_value=False):
+        backend = forecast.AsOnGpu()
+        backend.compiler = lambda graph, inputs: lambda *inputs: [torch.empty(0)]  # nothing is run
+        torch.compile(model, backend=backend)(torch.empty(16, 1, 32, 32))
+    assert [entry.kind for entry in backend.report.swapped] == ["group_norm + silu"]
 
 
 def test_a_function_that_returns_no_model_is_refused(tmp_path, capsys):
