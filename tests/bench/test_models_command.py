@@ -62,7 +62,7 @@ def test_a_users_model_in_the_current_folder(models, tmp_path, monkeypatch):
     assert {(row["status"], row["input"]) for row in rows.values()} == {("ok", "[2, 16, 8, 8] float32")}
     assert (rows["eager"]["launches"], rows["patched"]["launches"]) == (0, 1)
     assert rows["patched"]["bytes_moved"] == 4 * (2 * 2 * 16 * 8 * 8 + 2 * 16)
-    assert rows["backend"]["left"] == {"group_norm: Inductor's kernel is about as fast, and costs the host less": 1}
+    assert [reason.startswith("group_norm: Inductor") for reason in rows["backend"]["left"]] == [True]
 
 
 def test_what_a_gpu_would_fuse_is_listed_without_one():

@@ -2,9 +2,15 @@
 
 import torch
 from model_support import agree, calls
+from support import DEVICE
 from torch import nn
 
 import tritonops
+
+
+def randn(*shape, dtype=torch.float32):
+    """On the device of the models under test."""
+    return torch.randn(shape).to(DEVICE, dtype)
 
 
 class Function(nn.Module):

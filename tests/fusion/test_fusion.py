@@ -1,14 +1,15 @@
 """The compile backend and `rewrite`: what is fused, and that results, dtypes, strides and side effects are kept."""
 
+import copy
 import importlib.metadata
 import io
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_support import Function, through_backend
+from fusion_support import Function, randn, through_backend
 from model_support import agree, calls, randomized
-from support import DEVICE, channels_last, randn
+from support import DEVICE, channels_last
 from torch import nn
 
 import tritonops
@@ -198,7 +199,7 @@ def test_autocast_inside_the_graph(fused):
     def function(x, w):
         with torch.autocast(DEVICE, torch.bfloat16):
             y = F.silu(gn(F.linear(x, w)))
-            return y.bfloat16(), torch.ones((), dtype=y.dtype)
+            return y.bfloat16(), y.new_ones(())
 
     assert fused(function, randn(*IMAGE), randn(6, 6)) == ["group_norm + silu"]
 
@@ -319,6 +320,18 @@ def test_skip_leaves_an_op_also_inside_anothers_chain(fused):
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must .* got '(some|BatchNorm2d)'"):
         tritonops.Backend(**options)
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must"):
+        tritonops.rewrite(torch.export.export(Function(gn), (randn(*IMAGE),)), **options)
+
+
+def test_a_copy_of_a_backend_is_that_backend():
+    """transformers deep-copies its `CompileConfig`, with the backend in it, for each request."""
+    config, x = {"backend": tritonops.Backend(compiler="eager")}, randn(*IMAGE)
+    for each in (config, copy.deepcopy(config), {"backend": copy.copy(config["backend"])}):
+        with torch.compiler.set_stance("default" if each is config else "fail_on_recompile"):
+            agree(torch.compile(gn, **each)(x), gn(x))
+        assert each["backend"] is config["backend"]
+    assert len(config["backend"].report.swapped) == 1
 
 
 def test_graphs_that_need_gradients_are_left():
@@ -388,9 +401,11 @@ def test_hands_over_to_inductor_with_mode_and_options():
 @pytest.mark.gpu
 def test_cuda_graphs():
     model = block()
-    run = torch.compile(model, backend=tritonops.Backend(), mode="reduce-overhead")
+    backend = tritonops.Backend(replace="all")
+    run = torch.compile(model, backend=backend, mode="reduce-overhead")
     for _ in range(4):
         agree(run(x := randn(2, 4, 4, 6)), model(x))
+    assert [entry.kind for entry in backend.report.swapped] == CHAINS
 
 
 @pytest.mark.exhaustive

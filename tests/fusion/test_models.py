@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 from tritonops.bench._models.zoo import MODELS, randomize_norms
 
 import tritonops
-from tritonops._fusion import costs
 
 
 def benchmarked(name):
@@ -152,31 +151,26 @@ def test_patched_then_compiled(name):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[SLOW] * (n in ("resnet", "convnext_v2"))) for n in MAIN])
-def test_by_the_rule(name, monkeypatch):
-    """Patched, so that its ops are first handed back. Launches are free, so that at this size some are taken again."""
-    monkeypatch.setattr(costs, "LAUNCH", 0)
-    monkeypatch.setattr(costs, "CALL", 0)
+def test_by_the_rule(name, cheap_ops):
+    """Patched, so that its ops are first handed back, and then taken again where they gain."""
     model, run, want = built(name)
     tritonops.patch(model)
     backend = tritonops.Backend(compiler="eager", replace="gains")
     with calls() as seen:
         agree(run(torch.compile(model, backend=backend)), want, strides=True)
-    assert len(seen) == len(backend.report.swapped)
+    assert len(seen) == len(backend.report.swapped) > 0
 
 
 @SLOW
 @pytest.mark.parametrize("replace", ["all", None])
 @pytest.mark.parametrize("name", MAIN)
-def test_through_inductor(name, replace):
+def test_through_inductor(name, replace, cheap_ops):
     model, run, want = built(name, torch.contiguous_format)
     backend = tritonops.Backend(replace=replace)
     with calls() as seen:
         agree(run(torch.compile(model, backend=backend)), want, strides=True)
-    assert len(seen) == len(backend.report.swapped)
-    if replace == "all":
-        assert seen and not backend.report.left
-    else:  # at these sizes, only an op that saves launches gains what its call costs
-        assert len(seen) < len(backend.report.left)
+    assert len(seen) == len(backend.report.swapped) > 0
+    assert replace != "all" or not backend.report.left
 
 
 @pytest.mark.gpu

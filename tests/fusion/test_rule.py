@@ -1,14 +1,23 @@
 """What the backend takes from Inductor and what it leaves. Tensors have real models' sizes, so nothing is run."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from fusion_support import Function
 from support import DEVICE
 from torch import nn
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tritonops
-from tritonops._fusion import graphs
+from tritonops._fusion.cost import choice, window
+from tritonops._fusion.cost.layouts import converts_convolutions
+from tritonops._fusion.pipeline import rewrite_module
+from tritonops._fusion.settings import Settings
 
 HALF = torch.bfloat16
 NEIGHBOURS = "Inductor fuses it with its neighbours, which saves a pass or a launch"
@@ -19,12 +28,11 @@ class Decided(BaseException):
     pass
 
 
-def decide(function, *args, dynamic=False, **settings):
+def decide(function, *args, dynamic=False, **inductor):
     """The chains that are taken, and the reasons for which other ops are left."""
 
     def backend(graph, _):
-        inductors = {"optimizes_layout": True} | settings
-        raise Decided(graphs.rewrite_module(graph, graphs.Settings(False, frozenset(), only_gains=True, **inductors)))
+        raise Decided(rewrite_module(graph, Settings("gains", inductor={"layout_optimization": True} | inductor)))
 
     torch.compiler.reset()
     with pytest.raises(Decided) as decided:
@@ -60,8 +68,16 @@ def test_batch_norm_is_taken_only_with_a_pool():
 
 
 def test_what_freezing_folds_is_left():
-    taken, left = decide(stem(nn.MaxPool2d(3, 2, 1)), image(16, 8, 112, 112), freezes=True)
+    model, x = stem(nn.MaxPool2d(3, 2, 1)), image(16, 8, 112, 112)
+    with torch._inductor.config.patch(freezing=True):
+        taken, left = decide(model, x, freezing=True)
     assert "freezing folds it into the convolution" in left and not any("batch_norm" in chain for chain in taken)
+
+
+def test_freezing_as_an_option_folds_nothing():
+    """Dynamo does not see it, so the weights stay inputs of the graph."""
+    taken, left = decide(stem(nn.MaxPool2d(3, 2, 1)), image(16, 8, 112, 112), freezing=True)
+    assert (taken, left) == (["batch_norm + relu + max_pool2d"], [])
 
 
 def test_a_small_call_does_not_pay_for_the_hosts_time():
@@ -87,6 +103,48 @@ def test_the_layout_that_inductor_will_choose_counts():
     model, x = layers(nn.Conv2d(8, 256, 1), nn.GroupNorm(32, 256), nn.Conv2d(256, 8, 1)), empty(16, 8, 32, 32)
     assert decide(model, x)[0] == ["group_norm"]
     assert decide(layers(nn.GroupNorm(32, 256), nn.Conv2d(256, 8, 1)), empty(64, 256, 8, 8))[0] == []
+
+
+@pytest.mark.parametrize(("steps", "converts"), [(250, True), (300, False)])
+def test_the_layout_forecast_is_inductors_own(steps, converts):
+    """From 300 nodes for each convolution, it leaves them in the model's layout."""
+
+    def function(x, weight):
+        for _ in range(steps):
+            x = x + x
+        return F.conv2d(x, weight)
+
+    graph = make_fx(function, tracing_mode="fake")(empty(2, 128, 8, 8), empty(128, 128, 1, 1))
+    with mock.patch("torch.backends.mkldnn.is_available", return_value=False), V.set_fake_mode(FakeTensorMode()):
+        assert GraphLowering.decide_layout_opt(graph, is_inference=True) == converts
+    graph = torch.export.export(Function(function), (empty(2, 128, 8, 8), empty(128, 128, 1, 1))).graph
+    assert converts_convolutions(graph, {"layout_optimization": True}) == converts
+
+
+def test_an_exported_program_can_be_judged_as_for_inductor():
+    model = layers(nn.Conv2d(8, 128, 1), nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, 8, 1), nn.BatchNorm2d(8))
+    program = torch.export.export(model, (empty(1, 8, 192, 192),))
+    everything, _ = tritonops.rewrite(program)
+    for original, chain in ((program, "group_norm + silu"), (everything, "add + group_norm + silu")):
+        report = tritonops.rewrite(original, replace="gains")[1]
+        assert [entry.kind for entry in report.swapped] == [chain]
+        assert [entry.kind for entry in report.left] == ["batch_norm"]
+
+
+def test_a_deep_model_takes_no_more_estimates_than_a_shallow_one(monkeypatch):
+    def stream(x, weight, depth):
+        for _ in range(depth):
+            x = x + F.linear(rms(x), weight)
+        return x
+
+    def estimates(depth):
+        with mock.patch.object(window, "Schedule", wraps=window.Schedule) as schedule:
+            taken, left = decide(stream, empty(8, 512), empty(512, 512), depth)
+        assert len(taken + left) == depth
+        return schedule.call_count
+
+    monkeypatch.setattr(choice, "_REACH", 12)
+    assert estimates(60) == estimates(20)
 
 
 def test_a_norm_is_left_where_it_would_split_a_pass():

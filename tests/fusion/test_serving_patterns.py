@@ -3,9 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_support import checker, through_backend
+from fusion_support import checker, randn, through_backend
 from model_support import agree, calls
-from support import randn
 
 import tritonops
 

@@ -1,0 +1,272 @@
+"""Programs in which a careless rewrite would give another function: by a write, by an alias, by taking the example for
+a constant, or by algebra that floating point does not allow. Each also states what is still fused."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusion_support import Function, checker, randn, through_backend, through_export
+from model_support import agree, calls
+from support import DEVICE, channels_last
+
+import tritonops
+
+IMAGE = (2, 4, 4, 6)
+Dim = torch.export.Dim
+
+
+def ln(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def rewritten(function, *args, dynamic=None):
+    shapes = dynamic and (dynamic,)
+    program, report = tritonops.rewrite(torch.export.export(Function(function), args, dynamic_shapes=shapes))
+    return program.module(), [entry.kind for entry in report.swapped]
+
+
+# Writes and aliases
+
+
+def test_the_input_of_our_own_prologue_is_not_its_sum(fused):
+    def function(x, w, b, t):
+        h = F.conv2d(x, w, b)
+        return tritonops.group_norm(h, 2, pre_add=t), h
+
+    assert fused(function, randn(*IMAGE), randn(4, 4, 1, 1), randn(4), randn(*IMAGE)) == ["group_norm"]
+
+
+ALIASES = {
+    "contiguous": lambda h: h.contiguous(),
+    "reshape": lambda h: h.reshape(h.shape),
+    "einsum": lambda h: torch.einsum("abcd->abcd", h),
+    "broadcast_tensors": lambda h: torch.broadcast_tensors(h, h[0])[0],
+    "dropout": lambda h: F.dropout(h, 0.0),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_write_through_an_alias_keeps_the_norm_in_front_of_it(fused, alias):
+    def function(x):
+        h = x * 2
+        return ln(h) * ALIASES[alias](h).relu_()
+
+    assert fused(function, randn(*IMAGE)) == ["layer_norm"]
+
+
+def test_inputs_may_share_their_memory():
+    def function(x, r):
+        y = ln(x)
+        r.neg_()
+        return y.relu()
+
+    run, kinds = rewritten(function, randn(*IMAGE), randn(*IMAGE))
+    x = randn(*IMAGE)
+    agree(run(ours := x.clone(), ours), function(x, x))
+    assert kinds == ["layer_norm"]
+
+
+def test_a_loaded_program_has_lost_its_aliasing_but_not_its_meaning():
+    def function(x):
+        h = x * 2
+        return ln(h) * h.flatten().relu_().view(IMAGE)
+
+    torch.export.save(torch.export.export(Function(function), (x := randn(*IMAGE),)), buffer := io.BytesIO())
+    program, report = tritonops.rewrite(torch.export.load(io.BytesIO(buffer.getvalue())))
+    agree(program.module()(x), function(x))
+    assert [entry.kind for entry in report.swapped] == ["layer_norm"]
+
+
+def test_a_step_with_out_is_still_written(fused):
+    def function(x, buffer):
+        return x * torch.rsqrt(torch.mean(x.pow(2), -1, keepdim=True, out=buffer) + 1e-3)
+
+    assert fused(function, randn(*IMAGE), randn(2, 4, 4, 1)) == []
+    assert [entry[1:] for entry in fused.report.left] == [("rms_norm", "it writes to a tensor that is used elsewhere")]
+
+
+def test_operands_given_by_keyword(fused):
+    def function(x, r):
+        return F.relu(input=torch.add(input=ln(x), other=r), inplace=True)
+
+    assert fused(function, randn(*IMAGE), randn(*IMAGE)) == ["layer_norm + add + relu"]
+
+
+def test_a_view_as_a_dtype(fused):
+    assert fused(lambda x: F.instance_norm(x).view(x.dtype) * 2, channels_last(randn(*IMAGE))) == ["instance_norm"]
+
+
+def test_a_rotation_by_numbers(fused):
+    def function(x):
+        y = F.rms_norm(x, (6,))
+        return y * 0.6 + torch.cat((-y[..., 3:], y[..., :3]), -1) * 0.8
+
+    assert fused(function, randn(*IMAGE)) == ["rms_norm"]
+
+
+def test_a_skipped_pool_with_indices_behind_a_norm(fused):
+    def function(x):
+        return F.max_pool2d(F.instance_norm(x), 2, return_indices=True)
+
+    assert fused(function, channels_last(randn(*IMAGE)), skip=("max_pool2d",)) == ["instance_norm"]
+
+
+# What only holds for the example
+
+
+@pytest.mark.parametrize(
+    ("function", "kinds"),
+    [
+        (lambda x: ln(x) * (x.shape[1] / 16), ["layer_norm"]),
+        (lambda x: ln(x) * (x[0, 0] + x.shape[1] / 16), ["layer_norm"]),
+        (lambda x: ln(x).clamp(-1.0, x.shape[1] / 16), ["layer_norm"]),
+        (lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1 / x.shape[1]), []),
+    ],
+)
+def test_a_number_that_follows_a_size_is_no_constant(function, kinds):
+    run, found = rewritten(function, randn(2, 16, 6), dynamic=({1: Dim("length", max=64)},))
+    for length in (16, 4, 40):
+        agree(run(x := randn(2, length, 6)), function(x))
+    assert found == kinds
+
+
+def written_through_flatten(norm):
+    def function(x):
+        y = norm(x)
+        y.flatten().add_(1)
+        return y * 2
+
+    return function
+
+
+@pytest.mark.parametrize("norm", [F.instance_norm, lambda x: F.group_norm(x, 2), lambda x: F.rms_norm(x, (6,))])
+def test_a_layout_does_not_show_through_aliasing(norm):
+    assert len(checker(through_backend)(written_through_flatten(norm), channels_last(randn(*IMAGE)))) == 1
+
+
+@pytest.mark.parametrize("example", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize(
+    ("function", "kinds"),
+    [
+        (lambda x: F.instance_norm(x).view(2, -1), ["instance_norm"]),
+        (lambda x: F.instance_norm(x).relu(), ["instance_norm + relu"]),
+        (lambda x: F.max_pool2d(x, 2).relu(), ["max_pool2d + relu"]),
+        (lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1), ["rms_norm"]),
+        (written_through_flatten(F.instance_norm), ["instance_norm"]),
+        (written_through_flatten(lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)), []),
+    ],
+)
+def test_an_exported_program_takes_another_layout(function, kinds, example):
+    run, found = rewritten(function, example(randn(*IMAGE)))
+    for x in (randn(*IMAGE), channels_last(randn(*IMAGE))):
+        agree(run(x), function(x), strides=True)
+    assert found == kinds
+
+
+def test_the_strides_of_single_cells_decide_a_later_layout(fused):
+    def function(x):
+        pooled = x.mean((2, 3), keepdim=True)
+        return F.interpolate(pooled, size=(6, 6)), pooled
+
+    assert fused(function, x := channels_last(randn(*IMAGE))) == ["adaptive_avg_pool2d"]
+    assert through_export(function, [x])[0](x)[1].stride() == function(x)[1].stride()
+
+
+def test_an_exported_program_follows_the_autocast_around_it():
+    def function(x, w):
+        return F.max_pool2d(F.conv2d(x, w), 2).relu()
+
+    run, kinds = rewritten(function, *(args := (randn(*IMAGE), randn(4, 4, 1, 1))))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        agree(run(*args), function(*args))
+    assert kinds == ["max_pool2d + relu"]
+
+
+def test_an_exported_program_still_refuses_another_dtype():
+    run, kinds = rewritten(lambda x, w: ln(F.linear(x, w).float()), *(args := (randn(*IMAGE), randn(6, 6))))
+    with torch.autocast(DEVICE, torch.bfloat16), pytest.raises(RuntimeError, match="dtype"):
+        run(*args)
+    assert kinds == ["layer_norm"]
+
+
+# Floating point
+
+
+def far_from_zero():
+    return randn(*IMAGE) + 1e5, torch.full((4, 1, 1), -1e5, device=DEVICE), randn(4, 1, 1)
+
+
+def test_a_shift_comes_before_a_scale(fused):
+    assert fused(lambda x, shift, scale: F.avg_pool2d((x + shift) * scale, 2), *far_from_zero()) == [
+        "add + mul + avg_pool2d"
+    ]
+
+
+@pytest.mark.parametrize("pool", [lambda x: F.max_pool2d(x, 2), lambda x: x.mean((2, 3))])
+def test_a_batch_norm_before_a_pool_subtracts_first(pool):
+    def function(x, shift, scale):
+        return pool(F.batch_norm(x, -shift.flatten(), scale.flatten().exp(), scale.flatten()).relu())
+
+    run, report = through_backend(function, args := far_from_zero())
+    agree(run(*args), function(*(x.double() for x in args)).float())  # torch's CPU kernel multiplies out itself
+    assert [entry.kind.startswith("batch_norm + relu + ") for entry in report.swapped] == [True]
+
+
+def test_terms_of_a_sum_keep_their_places(fused):
+    def function(x, shift, small):
+        return ln((x + shift) + (x * 0 + small))
+
+    assert fused(function, *far_from_zero()) == ["add + add + layer_norm"]
+
+
+def test_two_factors_are_not_multiplied_first(fused):
+    def function(x, tiny):
+        return F.avg_pool2d(x * tiny * tiny, 2)
+
+    assert fused(function, randn(*IMAGE) * 1e30, randn(4, 1, 1) * 1e-25) == ["mul + avg_pool2d"]
+
+
+@pytest.mark.parametrize(
+    ("function", "kinds"),
+    [
+        (lambda x: F.max_pool2d(x.relu().bfloat16().float(), 2), ["max_pool2d"]),
+        (lambda x: F.avg_pool2d((x * x[:1, :, :1, :1]).half().float(), 2), ["avg_pool2d"]),
+        (lambda x: ln(x) * (1 + x[0, 0, 0].bfloat16()), ["layer_norm"]),
+        (lambda x: ln(x.double() + 1e9).float(), ["layer_norm"]),
+    ],
+)
+def test_a_precision_that_was_asked_for_stays(fused, function, kinds):
+    assert fused(function, randn(*IMAGE)) == kinds
+
+
+@pytest.mark.parametrize("replace", ["all", "gains"])
+def test_an_upcast_in_front_of_our_own_sum_stays(fused, replace):
+    x = torch.full(IMAGE, 40000, dtype=torch.half, device=DEVICE)
+    kinds = fused(lambda x, r: tritonops.rms_norm(x.float(), (6,), pre_add=r), x, x, replace=replace)
+    assert kinds == ["rms_norm"] * (replace == "all")
+
+
+def test_a_call_that_is_handed_back_still_works_in_float32(fused):
+    def function(x, two):
+        return tritonops.avg_pool2d(x, 2, pre_mul=two, pre_add=-x)
+
+    x = torch.full(IMAGE, 40000, dtype=torch.half, device=DEVICE)
+    assert fused(function, x, torch.full_like(x, 2), replace="gains") == []
+
+
+def test_adding_zero_changes_a_sign(fused):
+    def function(x):
+        return torch.cat([1 / (-x.relu() + 0.0), 1 / (ln(x) * (x * 0) + 0.0)]).clamp(-9, 9)
+
+    assert fused(function, randn(*IMAGE)) == ["layer_norm + mul"]
+
+
+def test_integers_do_not_pass_through_float32():
+    def function(x):
+        return tritonops.max_pool2d(x, 2, activation=("clamp", 0, 2**30))
+
+    x = torch.randint(2**25, 2**29, IMAGE, dtype=torch.int32, device=DEVICE)
+    with calls() as seen:
+        got = through_backend(function, [x], replace="gains")[0](x)
+    assert torch.equal(got, function(x)) and seen == ["max_pool2d"]

@@ -1,0 +1,158 @@
+"""Lets fused results keep the layout that suits the kernels, up to the first user that could tell the difference.
+
+A tensor is *loose* when its strides may differ from those that it had in the original graph. Looseness passes through
+the ops that are known to take any layout. Before any other user, and before the graph's output, the original strides
+are restored. That is done where the memory is allocated, so that all views of it stay views of one tensor.
+
+Dynamo guards the strides of a graph's inputs, so the recorded strides are the original ones. An exported program takes
+inputs in any layout, and there the original strides are known only for tensors whose layout does not follow the inputs.
+So what leads up to a node whose *values* depend on a layout is *pinned*, and is not replaced at all.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+
+from torch.fx import Graph, Node
+
+from ..._core.geometry import dense_strides
+from . import layouts
+from .calls import name_of
+from .derived import aten, derive, emit, hand_over, permuted
+from .layouts import Trial, telling_strides
+from .memory import Memory
+from .metadata import Operand, example_order, example_sizes, example_strides, is_tensor, results, same_shape, value
+from .probe import Spec
+
+_MOST_MODELS = 200  # earlier tensors among which one with the right layout is sought
+
+
+class Strides:
+    """Made before the graph is changed. `free_inputs` is None where the strides of all inputs are guarded."""
+
+    def __init__(self, graph: Graph, free_inputs: Sequence[Node] | None) -> None:
+        self._graph, self._are_guarded = graph, free_inputs is None
+        self._replacements: set[Node] = set()
+        self._loose: set[Node] = set()
+        self._originals: dict[Node, Node] = {}
+        self._independent: set[Node] = set()
+        self._trials: list[Trial] = []
+        self.pinned: set[Node] = set()
+        if free_inputs is None and not any(map(layouts.is_traced_otherwise, graph.nodes)):
+            return  # the recorded strides are all that there is to know
+        memory = Memory(graph)
+        self._trials = layouts.trials(graph, memory, free_inputs or ())
+        if free_inputs is not None:
+            self._independent = layouts.independent_of_inputs(graph)
+            for node in reversed(graph.nodes):
+                if node in self.pinned or layouts.depends_on_layout(node, memory):
+                    self.pinned |= {node, *(x for x in node.all_input_nodes if results(x))} - self._independent
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Makes the users of `old` use `new`, which has the same values in some layout."""
+        before, after = ([example_strides(x) for x in results(node)] for node in (old, new))
+        if before != after or old in self._loose or self._trials:
+            self._loose.add(new)
+        self._replacements.add(new)
+        self.stands_for(old, new)
+        new.meta = old.meta  # later nodes were traced with the original strides
+        old.replace_all_uses_with(new)
+
+    def stands_for(self, old: Node, new: Node) -> None:
+        """Notes that `new` is to have the strides of `old`."""
+        self._originals[new] = self._originals.get(old, old)
+
+    def restore(self) -> None:
+        """To be called once all replacements are made."""
+        if not self._loose:
+            return
+        memory = Memory(self._graph)
+        seen = self._seen(memory)
+        varying = self._trials if len(self._trials) > 1 else []
+        trials = [{node: spec for node, spec in trial.items() if node.op == "placeholder"} for trial in varying]
+        for node in list(self._graph.nodes):
+            has_loose_operand = not self._loose.isdisjoint(node.all_input_nodes)
+            if has_loose_operand and results(node) and not layouts.is_always_contiguous(node):
+                self._loose.add(node)
+                if layouts.is_plain_view(node) and not memory.shows_aliasing(node):
+                    node.target = "reshape" if node.op == "call_method" else aten.reshape.default
+            for trial in trials:
+                layouts.replay(node, trial, memory.effects[node].is_opaque)
+            if node in self._loose and node in seen and is_tensor(node) and self._allocates(node, memory):
+                self._put_back(node, self._restored(node, trials), memory, trials)
+
+    def _allocates(self, node: Node, memory: Memory) -> bool:
+        """Whether no tensor that is still in use shares its memory in a way that can show."""
+        is_private_copy = name_of(node) == "contiguous" and not memory.shows_aliasing(node)
+        return node in self._replacements or is_private_copy or not memory.sources(node)
+
+    def _sees_strides(self, user: Node, memory: Memory) -> bool:
+        return user.op == "output" or user in self.pinned or not layouts.takes_any_layout(user, memory)
+
+    def _seen(self, memory: Memory) -> set[Node]:
+        """The tensors whose strides a user could see, directly or through a view."""
+        seen = set[Node]()
+        for node in reversed(self._graph.nodes):
+            if self._sees_strides(node, memory):
+                seen.update(node.all_input_nodes)
+            if node in seen and not self._allocates(node, memory):
+                seen.update(memory.sources(node))
+        return seen
+
+    def _restored(self, node: Node, trials: list[Trial]) -> Operand:
+        original = self._originals.get(node, node)
+        example = self._trials[0].get(original) if self._trials else None
+        wanted = [telling_strides(trial.get(original)) for trial in self._trials]
+        if len(set(wanted)) > 1:
+            # The layout follows that of the program's inputs, so it has to be taken from a tensor that does the same.
+            def agreement(other: Node) -> int:
+                found = [telling_strides(trial.get(other)) for trial in trials]
+                return sum(map(operator.eq, found, wanted)) if found[0] == wanted[0] and same_shape(other, node) else 0
+
+            model = node
+            if agreement(node) < len(wanted):
+                model = max((node, *itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS)), key=agreement)
+            if agreement(model) > wanted.count(wanted[0]):
+                return node if model is node else _laid_out_like(model, node)
+        return _dense_in(layouts.order_of(example) if isinstance(example, Spec) else example_order(node), node)
+
+    def _put_back(self, node: Node, restored: Operand, memory: Memory, trials: list[Trial]) -> None:
+        """In front of the first user that minds the layout or keeps a view. Those before it have only read values."""
+        if restored is node:
+            return
+
+        def minds(user: Node) -> bool:
+            if user not in memory.effects:  # it restores another tensor, in the layout of this one
+                return False
+            return bool(self._sees_strides(user, memory) or memory.effects[user].shares or memory.effects[user].writes)
+
+        made: dict[Operand, Node] = {}
+        with self._graph.inserting_before(min(filter(minds, node.users))):
+            copy = emit(restored, node, made)
+        hand_over(node, copy)
+        for trial in trials:
+            for new in made.values():
+                layouts.replay(new, trial)
+        if not self._are_guarded and self._originals.get(node, node) not in self._independent:
+            self._loose.add(copy)
+
+
+def is_dense(node: Node) -> bool:
+    """Whether it fills its memory, in some order of its dims. Only such a tensor can be given its strides back."""
+    shape = example_sizes(node)
+    pairs = zip(shape, example_strides(node), dense_strides(shape, example_order(node)), strict=True)
+    return all(n == 1 or stride == dense for n, stride, dense in pairs)
+
+
+def _laid_out_like(model: Node, node: Node) -> Operand:
+    return derive(aten.copy_.default, derive(aten.empty_like.default, model, dtype=value(node).dtype), node)
+
+
+def _dense_in(order: list[int], node: Node) -> Operand:
+    """`node`, dense in this order of its dims. It is copied only if it lies otherwise."""
+    dense = derive(aten.contiguous.default, permuted(node, order))
+    if 1 in example_sizes(node):  # torch tells memory formats apart by the strides of such dims too
+        dense = derive(aten.view_as.default, derive(aten.flatten.using_ints, dense), dense)
+    return permuted(dense, [order.index(d) for d in sorted(order)])

@@ -1,0 +1,1 @@
+"""One file for each family of patterns. `search` imports them all, so a new one needs no entry anywhere."""
