@@ -49,6 +49,13 @@ def test_indices_and_unpooling_keep_their_strides(rank):
         agree(patched(unpool)(*pool(x), output_size=x.shape), unpool(*pool(x), output_size=x.shape), strides=True)
 
 
+@pytest.mark.parametrize("width_stride", [8, 128], ids=["channels-last", "ambiguous"])
+def test_the_stride_of_a_dim_of_size_1_decides_a_layout_as_in_torch(width_stride):
+    x = randn(3 * 128).as_strided((3, 8, 16, 1), (128, 1, 8, width_stride))
+    for module in (nn.AvgPool2d((2, 1)), randomized(nn.GroupNorm(2, 8))):
+        agree(patched(module)(x), module(x), strides=True)
+
+
 def test_view_after_a_norm_of_channels_last_input():
     norm, x = nn.InstanceNorm2d(4), channels_last(randn(2, 4, 3, 5))
     agree(patched(norm)(x).view(2, -1), norm(x).view(2, -1))

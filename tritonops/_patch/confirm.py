@@ -20,6 +20,7 @@ from .._compat.fakes import FakeTensorMode
 from .._ops.checks import FLOATS
 from .bounded import remember
 from .formulas import Formula, random_tensor
+from .layouts import dense_order
 from .premises import Premises, Unverified
 from .recording import Recording, holds
 from .signature import Fields, Modes, Operand, Signature, described
@@ -97,14 +98,14 @@ class Confirmer:
             y = self._record(recording, self._state(signature, tensors), inputs)
             if not isinstance(y, Tensor) or y.shape != dims.shape or y.device != inputs[0].device:
                 raise Unverified("its result has another shape or device than this input")
-            result = Operand(*described(y, traced=False))
+            result, order = Operand(*described(y, traced=False)), dense_order(y)
         if result.dtype not in FLOATS or set(result.spacing) != {1}:
             raise Unverified("its result is not a dense floating-point tensor for this input")
         narrows_inputs = _narrows_inputs(recording, inputs, result.dtype)
         for scale in (1.0, self._formula.scale_near_eps(signature.eps, self._channels(dims)), _LARGE):
             if not self._agrees(recording, y, signature, [dims.sample(n) for n in dims.shape], scale):
                 raise Unverified("its forward computes something else for this input than when it was patched")
-        return Verdict(None, result.dtype, result.order, narrows_inputs)
+        return Verdict(None, result.dtype, order or result.order, narrows_inputs)
 
     def _channels(self, dims: FreeDims) -> int:
         return dims.sample(dims.shape[self._formula.axis])

@@ -13,7 +13,7 @@ from torch.compiler import is_exporting
 from .._core.geometry import channels_last_order
 from .._ops.checks import surely
 
-FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Where a batch norm's result lies then depends on whether torch picks cuDNN.
 PERMUTED = "the strides of torch's own result cannot be foreseen for a permuted input"
 
@@ -26,6 +26,14 @@ def _lies_in(x: Tensor, order: Sequence[int]) -> bool:
 
 def _lies_channels_last(x: Tensor) -> bool:
     return not x.is_contiguous() and not _lies_in(x, range(x.dim())) and _lies_in(x, channels_last_order(x.dim()))
+
+
+def dense_order(x: Tensor) -> tuple[int, ...] | None:
+    """Of the memory format in which it is dense, if any."""
+    if x.is_contiguous():
+        return tuple(range(x.dim()))
+    is_channels_last = x.dim() in _FORMATS and x.is_contiguous(memory_format=_FORMATS[x.dim()])
+    return channels_last_order(x.dim()) if is_channels_last else None
 
 
 def memory_order(x: Tensor) -> tuple[int, ...]:
@@ -62,9 +70,9 @@ def is_row_major(x: Tensor) -> bool:
 
 def is_permuted(x: Tensor) -> bool:
     """Neither of torch's two memory formats, nor a slice of one."""
-    if x.is_contiguous() or (x.dim() in FORMATS and x.is_contiguous(memory_format=FORMATS[x.dim()])):
+    if x.is_contiguous() or (x.dim() in _FORMATS and x.is_contiguous(memory_format=_FORMATS[x.dim()])):
         return False
-    return not _lies_in(x, range(x.dim())) and not (x.dim() in FORMATS and _lies_channels_last(x))
+    return not _lies_in(x, range(x.dim())) and not (x.dim() in _FORMATS and _lies_channels_last(x))
 
 
 def contiguous(y: Tensor, x: Tensor) -> Tensor:
@@ -73,18 +81,26 @@ def contiguous(y: Tensor, x: Tensor) -> Tensor:
 
 
 def channels_last(y: Tensor, x: Tensor) -> Tensor:
-    if y.dim() in FORMATS:
-        return y.contiguous(memory_format=FORMATS[y.dim()])
+    if y.dim() in _FORMATS:
+        return y.contiguous(memory_format=_FORMATS[y.dim()])
     return y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def memory_format(y: Tensor, x: Tensor) -> Tensor:
     """Channels-last if the input is: the rule of most of torch's kernels."""
-    if x.is_contiguous() or x.dim() not in FORMATS:
+    if x.is_contiguous() or x.dim() not in _FORMATS:
         return y.contiguous()
-    if x.is_contiguous(memory_format=FORMATS[x.dim()]) or _lies_channels_last(x):
-        return channels_last(y, x)
-    return y.contiguous()
+    return channels_last(y, x) if _suggests_channels_last(x) else y.contiguous()
+
+
+def _suggests_channels_last(x: Tensor) -> bool:
+    """As torch's kernels decide it. Unlike `is_contiguous`, they go by the strides of dims of size 1 too."""
+    extent = 0
+    for d in reversed(channels_last_order(x.dim())):
+        if x.stride(d) < extent or x.stride(1) == 0 or (d == 0 and extent == x.stride(1)):
+            return False
+        extent = x.stride(d) * x.shape[d]
+    return True
 
 
 def memory_format_on_cpu(y: Tensor, x: Tensor) -> Tensor:
@@ -114,8 +130,8 @@ def in_order(y: Tensor, x: Tensor, order: tuple[int, ...]) -> Tensor:
     """Dense, with dims from outermost to innermost in `order`. It copies only if `y` lies otherwise."""
     if order == tuple(range(y.dim())):
         return y.contiguous()
-    if y.dim() in FORMATS and order == channels_last_order(y.dim()):
-        return y.contiguous(memory_format=FORMATS[y.dim()])
+    if y.dim() in _FORMATS and order == channels_last_order(y.dim()):
+        return y.contiguous(memory_format=_FORMATS[y.dim()])
     if order == memory_order(x) and all(surely(stride > 0) for stride in x.stride()):
         return elementwise(y, x)
     return y.permute(order).contiguous().permute([order.index(d) for d in range(y.dim())])

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.geometry import channels_last_order
 from .._ops.checks import surely
-from .layouts import FORMATS, memory_order
+from .layouts import dense_order, memory_order
 
 Fields = tuple[tuple[int | None, ...], tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]  # of an `Operand`
 
@@ -62,10 +61,9 @@ class Modes(NamedTuple):
 def described(x: Tensor, traced: bool) -> Fields:
     """A plain tuple, since Dynamo hands no other kind intact to a function that runs at trace time."""
     sizes = tuple([_static(n) for n in x.shape]) if traced else tuple(x.shape)
-    if x.is_contiguous():
-        return sizes, tuple(range(x.dim())), (1,) * x.dim(), x.dtype, x.device
-    if x.dim() in FORMATS and x.is_contiguous(memory_format=FORMATS[x.dim()]):
-        return sizes, channels_last_order(x.dim()), (1,) * x.dim(), x.dtype, x.device
+    # Where a dim of size 1 lies makes no difference to a format, but can to the layout that torch gives a result.
+    if 1 not in sizes and (order := dense_order(x)) is not None:
+        return sizes, order, (1,) * x.dim(), x.dtype, x.device
     order = memory_order(x)
     return sizes, order, _spacing(x, order), x.dtype, x.device
 
