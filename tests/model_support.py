@@ -6,7 +6,7 @@ import torch
 from support import DEVICE
 from torch.utils._pytree import tree_leaves
 
-from tritonops._runtime.planning import observers
+from tritonops._runtime.observers import observing
 from tritonops._testing import interpreter
 
 # For each of torch's modules: arguments, keywords, and an input's shape.
@@ -42,12 +42,10 @@ def randomized(module):
 def calls(*listeners):
     """The names of the ops that really run in a block. Under the interpreter, it proves that they launched kernels."""
     seen = []
-    token = observers.set((*observers.get(), *listeners, lambda request: seen.append(request.op)))
-    try:
-        with interpreter.watch() as watch:
-            yield seen
-    finally:
-        observers.reset(token)
+    with contextlib.ExitStack() as stack, interpreter.watch() as watch:
+        for listener in (*listeners, lambda request: seen.append(request.op)):
+            stack.enter_context(observing(listener))
+        yield seen
     assert DEVICE == "cuda" or len(watch.kernels) >= len(seen)
 
 

@@ -2,6 +2,7 @@
 
 from . import distributed, nn
 from ._fusion import Backend, backend, rewrite
+from ._inductor import state as _inductor_state
 from ._integration import onnx as _onnx
 from ._integration.plans import plan
 from ._ops.layers.elementwise import activate, add, mul, softmax
@@ -45,6 +46,7 @@ from ._runtime.invariance import batch_invariant
 from ._tuning.blocks import record, tuning
 
 _onnx.register()
+_inductor_state.register()
 
 __version__ = "0.1.0"
 

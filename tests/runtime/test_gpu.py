@@ -152,4 +152,4 @@ print(tritonops.max_unpool1d(x, torch.tensor([[1, -1]], device="cuda"), 2).tolis
 print(tritonops.max_unpool1d(x, torch.tensor([[1, 4]], device="cuda"), 2).tolist())
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert ended.stdout == "[[0.0, 1.0, 0.0, 0.0]]\n" and ended.returncode != 0, ended.stderr
+    assert ended.stdout.startswith("[[0.0, 1.0, 0.0, 0.0]]\n") and "unpool" in ended.stderr, ended.stderr

@@ -14,8 +14,8 @@ from support import DEVICE, assert_close, listed
 import tritonops
 from tritonops._integration.definition import Definition
 from tritonops._integration.operator import OPERATORS, Operator
+from tritonops._runtime.observers import observing
 from tritonops._runtime.planning import Request, plans
-from tritonops._tuning.blocks import observing
 
 
 @contextlib.contextmanager

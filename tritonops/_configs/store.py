@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import tempfile
@@ -43,6 +44,16 @@ def path_of(device: str) -> Path:
 
 def paths() -> list[Path]:
     return sorted(directory().glob(f"*{SUFFIX}"))
+
+
+def digest() -> str:
+    """Of all that a lookup could find now."""
+    found = []
+    for path in (*paths(), *sorted(SHIPPED.glob("*.json"))):
+        with contextlib.suppress(OSError):  # a lookup does without such a file too
+            status = path.stat()
+            found.append(_digest_once(path, status.st_ino, status.st_mtime_ns, status.st_size))
+    return " ".join(found)
 
 
 def read(device: str) -> Table:
@@ -93,6 +104,7 @@ def add(device: str, entries: Iterable[Entry]) -> None:
         _read_once.cache_clear()  # a file's status can stay the same through two quick writes
         Table(device, entries).over(read(device)).write(path)
         _read_once.cache_clear()
+        _digest_once.cache_clear()
 
 
 def remove(path: Path) -> None:
@@ -118,6 +130,12 @@ def _read_once(path: Path, *status: int) -> Table | str:
         return Table.read(path)
     except TableError as error:
         return str(error)  # remembered too: a damaged file may be large
+
+
+@functools.lru_cache(maxsize=64)
+def _digest_once(path: Path, *status: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 @contextlib.contextmanager

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from .symbolic import known, larger
+
 VECTOR_BYTES = 16
 
 
 def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def ceil_pow2(n: int) -> int:
@@ -37,7 +39,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)  # type: ignore[assignment]
+        step = step * (shape[dim] if known(shape[dim] >= 1) else larger(shape[dim], 1))
     return tuple(strides)
 
 
@@ -74,7 +76,7 @@ class View:
     @property
     def nbytes(self) -> int:
         """Of the distinct elements: a broadcast dim counts once."""
-        sizes = (n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides, strict=True))
+        sizes = (n for n, stride in zip(self.shape, self.strides, strict=True) if stride or not n)
         return math.prod(sizes) * self.dtype.itemsize
 
     @property
@@ -88,7 +90,7 @@ class View:
         return VECTOR_BYTES // self.dtype.itemsize
 
     def expand(self, shape: Sequence[int]) -> View:
-        kept = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        kept = (0 if known(n == 1) else stride for n, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(self.shape)) + tuple(kept))
 
     def spread(self, dims: Sequence[int], shape: Sequence[int]) -> View:

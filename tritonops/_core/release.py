@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from pathlib import Path
 
@@ -14,3 +15,9 @@ def digest(library: Path) -> str:
     names = sorted(path.relative_to(library) for path in library.rglob("*.py"))
     files = (bytes(name) + (library / name).read_bytes() for name in names if name.parts[0] not in _COMMANDS)
     return hashlib.sha256(b"\0".join(files)).hexdigest()[:12]
+
+
+@functools.cache
+def identity() -> str:
+    """Of the code that is running."""
+    return digest(LIBRARY)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import triton.language as tl
 
 from .geometry import View, cdiv, dense_strides
 from .target import Target
@@ -59,6 +62,12 @@ class Launch:
         return str(self.kernel.fn.__name__)
 
     @property
+    def marked_args(self) -> tuple[Any, ...]:
+        """With a `tl.constexpr` around those that the kernel's signature makes constants."""
+        pairs = zip(self.args, _constant_parameters(self.kernel.fn)[1:], strict=True)
+        return tuple(tl.constexpr(value) if is_constant else value for value, is_constant in pairs)
+
+    @property
     def programs(self) -> int:
         return math.prod(self.grid)
 
@@ -89,7 +98,7 @@ class Schedule:
         Told no number of `registers`, ptxas may save some by spilling, or by keeping fewer loads in flight.
         Without `asserts`, Triton compiles a kernel's `device_assert` away.
         """
-        x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+        x, y, z = (*grid, 1, 1)[:3] if isinstance(grid, Sequence) else (grid, 1, 1)
         # Configurations count warps of 32 threads, so that a tile means the same registers on every GPU.
         options: dict[str, Any] = {"num_warps": max(1, warps * 32 // self.target.warp_size), "num_stages": stages}
         if registers and self.target.backend == "cuda":
@@ -123,3 +132,8 @@ class Problem(Protocol):
 
     def build(self, config: Config, schedule: Schedule) -> None:
         """Append the launches for `config`."""
+
+
+@functools.cache
+def _constant_parameters(function: Callable[..., None]) -> list[bool]:
+    return ["constexpr" in str(parameter.annotation) for parameter in inspect.signature(function).parameters.values()]

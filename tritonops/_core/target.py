@@ -17,6 +17,7 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 # Only hardware can show that dependent launches are right, and they have run on none.
 _DEPENDENT = os.environ.get("TRITONOPS_OVERLAP_LAUNCHES") == "1" and not INTERPRETING
 _SINGLE_PASS = os.environ.get("TRITONOPS_SINGLE_PASS") == "1"  # likewise
+SWITCHES = (INTERPRETING, _DEPENDENT, _SINGLE_PASS)
 _OLDEST_CUDA = 75
 
 

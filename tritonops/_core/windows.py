@@ -1,4 +1,4 @@
-"""Where pooling windows lie along one dimension. Pure integer logic; the constructors take symbolic sizes too."""
+"""Where pooling windows lie along one dimension. Pure integer logic, on sizes that may be symbolic."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
-
 from .geometry import cdiv
+from .symbolic import is_symbolic, known, larger, smaller
 
 Counted = Literal["none", "input", "padded"]  # the taps that an average divides by: in the input, or in its padding too
 
@@ -30,6 +29,7 @@ class Windows:
     before: int = 0
     after: int = 0
     adaptive: bool = False
+    ceil_mode: bool = False
 
     @classmethod
     def sliding(
@@ -39,27 +39,31 @@ class Windows:
         room: Any = size + before + after - dilation * (kernel - 1) - 1
         count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
         if ceil_mode:  # drops the last window if it starts past the input, with no branch on a symbolic size
-            count = torch.sym_max(count - 1, torch.sym_min(count, (size + before + stride - 1) // stride))
-        return cls(size, count, kernel, stride, dilation, before, after)
+            count = larger(count - 1, smaller(count, (size + before + stride - 1) // stride))
+        return cls(size, count, kernel, stride, dilation, before, after, ceil_mode=ceil_mode)
 
     @classmethod
     def bins(cls, sizes: Sequence[int], counts: Sequence[int]) -> list[Windows]:
-        """For concrete sizes, of all the pooled dims.
+        """Of all the pooled dims.
 
         Bins that are all alike can be ordinary windows. Those are compiled for their length, which follows the image
         here, so only the ones that gain from it are: small ones, and rows of whole vectors.
         """
         pairs = list(zip(sizes, counts, strict=True))
         even = [cls(size, count, size // count, size // count) for size, count in pairs]
-        gains = max(each.kernel for each in even) <= 8 or even[-1].kernel % 16 == 0
-        if gains and not any(size % count for size, count in pairs):
-            return even
-        uneven = [cls(n, count, cdiv(n + count - math.gcd(n, count), count), adaptive=True) for n, count in pairs]
-        return [plain if bins.count in (1, bins.size) else bins for plain, bins in zip(even, uneven, strict=True)]
+        if not is_symbolic(*sizes, *counts):
+            gains = max(each.kernel for each in even) <= 8 or even[-1].kernel % 16 == 0
+            if gains and not any(size % count for size, count in pairs):
+                return even
+        longest = [cdiv(n + count - (1 if is_symbolic(n, count) else math.gcd(n, count)), count) for n, count in pairs]
+        return [
+            plain if known(count == 1) or known(count == n) else cls(n, count, kernel, adaptive=True)
+            for plain, (n, count), kernel in zip(even, pairs, longest, strict=True)
+        ]
 
     def clipped(self) -> Windows:
         """The same taps in the input, without those that are outside it in every window. `before` may be negative."""
-        if self.adaptive:
+        if self.adaptive or is_symbolic(self.size):
             return self
         first = max(0, cdiv(self.before - (self.count - 1) * self.stride, self.dilation))
         kernel = min(self.kernel, cdiv(self.size + self.before, self.dilation)) - first
@@ -71,6 +75,8 @@ class Windows:
 
     def divisors(self, counted: Counted) -> tuple[int, int]:
         """Of an average: the usual one and the last window's. Both are 1 where each window has to count its own."""
+        if counted == "padded" and is_symbolic(self.size) and not self.ceil_mode:
+            return self.kernel, self.kernel
         if counted == "padded":
             room = self.size + self.after + self.before - (self.count - 1) * self.stride
             last = min(self.kernel, cdiv(room, self.dilation))  # only ceil_mode cuts it short
@@ -91,26 +97,26 @@ class Windows:
     @property
     def is_ragged(self) -> bool:
         """Whether some window may have fewer than `kernel` taps in the input."""
-        return self.adaptive or self.before > 0 or self.end > self.size
+        return self.adaptive or self.before > 0 or not known(self.end <= self.size)
 
     @property
     def most_taps(self) -> int:
         """That one window can have in the input."""
-        return min(self.kernel, cdiv(self.size, self.dilation))
+        return self.kernel if is_symbolic(self.size) else min(self.kernel, cdiv(self.size, self.dilation))
 
     @property
     def is_elastic(self) -> bool:
         """Whether the windows' length follows from the input's. Each then has at least `kernel - 1` taps in it."""
-        return self.adaptive or (self.is_whole and self.size > 1)
+        return self.adaptive or (self.is_whole and not known(self.size <= 1))
 
     @property
     def is_identity(self) -> bool:
-        return self.kernel == 1 and self.count == self.end == self.size and not self.before
+        return all(map(known, (self.kernel == 1, self.count == self.size, self.end == self.size, self.before == 0)))
 
     @property
     def is_whole(self) -> bool:
         """One window that is exactly the input."""
-        return self.count == 1 and self.kernel == self.end == self.size and not self.before
+        return all(map(known, (self.count == 1, self.kernel == self.size, self.end == self.size, self.before == 0)))
 
     @property
     def overlap(self) -> float:

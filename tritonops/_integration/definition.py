@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.target import Target
-from .._runtime.planning import Arguments, Call, Request, result_slot
+from .._runtime.planning import Arguments, Call, Request, Views, result_slot
 from .schema import FLOATS, SPELLINGS
 
 Family = Literal[
@@ -145,8 +145,8 @@ class Definition:
         self.apply_autocast(arguments)
         return self.bound_request(arguments, target)
 
-    def bound_request(self, arguments: Arguments, target: Target | None = None) -> Request:
-        return Request(self.name, arguments, self._options, self.validate(arguments), target)
+    def bound_request(self, arguments: Arguments, target: Target | None = None, views: Views | None = None) -> Request:
+        return Request(self.name, arguments, self._options, self.validate(arguments), target, views)
 
     def _check_types_and_devices(self, arguments: Arguments) -> None:
         first = self.names[0]

@@ -6,7 +6,6 @@ through the dispatcher, which comes back to the same cache.
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
@@ -30,7 +29,8 @@ from .._compat.dispatch import (
 from .._core import target
 from .._core.geometry import VECTOR_BYTES
 from .._runtime.invariance import is_batch_invariant
-from .._runtime.planning import Arguments, Call, Runner, observers, plans
+from .._runtime.observers import listeners, open_blocks, unobserved
+from .._runtime.planning import Arguments, Call, Runner, plans
 from . import sharding
 from .definition import Definition, Facts
 from .registration import CustomOp, Dispatched
@@ -42,7 +42,6 @@ OPERATORS: dict[str, Operator] = {}
 _PLAIN = frozenset((bool, str, torch.dtype, torch.Size))
 _address = Tensor.data_ptr
 _cached = plans.entries.get
-_observers = observers.get
 
 
 def operator(facts: Facts) -> Callable[[Callable[P, Call]], Callable[P, Any]]:
@@ -96,7 +95,7 @@ class Operator:
             nonlocal runner, generation
             addresses = [*map(_address, tensors)]
             is_aligned = gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
-            if runner and is_aligned and generation == plans.generation and not _observers():
+            if runner and is_aligned and generation == plans.generation and not open_blocks:
                 return runner(tensors, addresses)
             given = iter(tensors)
             values = [next(given) if value is ... else value for value in template]
@@ -146,7 +145,7 @@ class Operator:
             runner, key = None, []
         if look_up:
             return runner
-        if runner is None or _observers():
+        if runner is None or (open_blocks and listeners()):
             return self._run_slowly(args, kwargs, mode, tuple(key), tensors, addresses)
         return runner(tensors, addresses)
 
@@ -176,8 +175,8 @@ class Operator:
             return self._dispatch(args, kwargs)
         else:
             request = definition.request(args, kwargs)
-        for observe in _observers():
-            observe(request)
+        for observer in listeners():
+            observer.observe(request)
         if not target.runs_kernels(request.device):
             if request.device.type != "cpu":
                 raise NotImplementedError(f"{definition.name}: there are no kernels for {request.device.type} tensors")
@@ -212,7 +211,10 @@ class Operator:
         traced = self.definition.facts.traced
         op = functools.partial(traced, op=self.custom_op) if traced else self.custom_op
         # torch.jit.trace hides itself from the op that it records, so observers are shut out here.
-        return contextvars.Context().run(op, arguments) if torch.jit.is_tracing() else op(arguments)
+        if torch.jit.is_tracing():
+            with unobserved():
+                return op(arguments)
+        return op(arguments)
 
     def _refuse_tangents(self, values: Sequence[Any]) -> None:
         if any(isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values):

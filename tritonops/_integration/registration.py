@@ -23,7 +23,8 @@ from .definition import Definition
 from .schema import SPELLINGS
 
 _library = torch.library.Library("tritonops", "DEF")
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)  # the kernels read operands as they lie
+trace_hooks: list[Callable[[], None]] = []  # called whenever an op is traced
 # The ways in which an overload delivers an output.
 _ABSENT, _RETURNED, _WRITTEN, _GIVEN = "absent", "returned", "written", "given"
 
@@ -145,6 +146,8 @@ class CustomOp:
             return run(fields, {}, dispatched, False)
 
         def fake(*fields: Any) -> Any:
+            for hook in trace_hooks:
+                hook()
             arguments = self._decode(ways, fields)
             like, call = arguments[self.definition.names[0]], self.definition.validate(arguments)
             made = [

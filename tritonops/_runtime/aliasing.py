@@ -10,7 +10,8 @@ import numpy as np
 from .._core.geometry import View
 
 _SEARCH_LIMIT = 100_000  # steps of the exact test, which is NP-complete; real layouts take a handful
-_MAY_BE = {"out": ("input",), "sum_out": ("input", "pre_add")}
+_NOT_NULL = 4096  # added to addresses, since NumPy refuses 0, which an offset may be
+MAY_BE = {"out": ("input",), "sum_out": ("input", "pre_add")}  # what a destination of an in-place op may be
 
 
 class OverlapGuard:
@@ -26,7 +27,7 @@ class OverlapGuard:
         self._twins: dict[tuple[int, int], list[int]] = {}
         for i in targets:
             twins = [j for j, view in enumerate(views) if view.slot in in_place and _same_walk(view, views[i])]
-            self._twins |= {(i, j): [k for k in twins if slots[k] in _MAY_BE.get(slots[i], ())] for j in twins}
+            self._twins |= {(i, j): [k for k in twins if slots[k] in MAY_BE.get(slots[i], ())] for j in twins}
         for i in targets:
             if _repeats_elements(views[i]):
                 raise RuntimeError(
@@ -41,7 +42,7 @@ class OverlapGuard:
                 continue
             if any(a == b == addresses[k] for k in self._twins.get((i, j), ())):
                 continue
-            if _share_memory(self._views[i], a, self._views[j], b):
+            if share_memory(self._views[i], a, self._views[j], b):
                 raise RuntimeError(f"{self._views[i].slot} is written, but shares memory with {self._views[j].slot}")
 
 
@@ -60,7 +61,7 @@ def _repeats_elements(view: View) -> bool:
     return False
 
 
-def _share_memory(a: View, a_address: int, b: View, b_address: int) -> bool:
+def share_memory(a: View, a_address: int, b: View, b_address: int) -> bool:
     """Exact, so that one slice of a buffer can be written from another that interleaves with it."""
     try:
         return bool(np.shares_memory(_array(a, a_address), _array(b, b_address), max_work=_SEARCH_LIMIT))  # type: ignore[arg-type]
@@ -72,5 +73,11 @@ def _array(view: View, address: int) -> np.ndarray:
     """An array that is never read: the address may be a GPU's."""
     size = view.dtype.itemsize
     strides = tuple(stride * size for stride in view.strides)
-    interface = {"version": 3, "data": (address, True), "typestr": f"|V{size}", "shape": view.shape, "strides": strides}
+    interface = {
+        "version": 3,
+        "data": (address + _NOT_NULL, True),
+        "typestr": f"|V{size}",
+        "shape": view.shape,
+        "strides": strides,
+    }
     return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -6,7 +6,6 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -54,19 +53,20 @@ class Call:
 
 
 class Request:
-    """One validated call with concrete sizes. It holds the caller's tensors, so it is never cached."""
+    """One validated call. It holds the caller's tensors, so it is never cached."""
 
     def __init__(
-        self, op: str, arguments: Arguments, options: Arguments, call: Call, target: Target | None = None
-    ) -> None:
-        """`options` has the default of each argument that is no real number."""
+        self, op: str, arguments: Arguments, options: Arguments, call: Call, target: Target | None = None,
+        views: Views | None = None,
+    ) -> None:  # fmt: skip
+        """`options` has the default of each argument that is no real number. `views` are for fake tensors."""
         self.op, self.arguments, self.options, self.call = op, arguments, options, call
         self.tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         self.device = next(iter(self.tensors.values())).device
         self.target = target or target_of(self.device)
         if is_batch_invariant():
             self.target = replace(self.target, batch_invariant=True)
-        self.given = {name: View.of(name, tensor) for name, tensor in self.tensors.items()}
+        self.given = dict(views or {name: View.of(name, tensor) for name, tensor in self.tensors.items()})
         self.results = [
             self.given.get(slot) or View(slot, dtype, tuple(shape), tuple(strides))
             for slot, (shape, strides, dtype) in zip(call.slots, call.results, strict=True)
@@ -172,6 +172,3 @@ class PlanCache:
 
 
 plans = PlanCache(limit=4096)
-
-# Each sees every real call in its context before that call is configured: this is how tuning and recording listen.
-observers: ContextVar[tuple[Callable[[Request], None], ...]] = ContextVar("tritonops_observers", default=())

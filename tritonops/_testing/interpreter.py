@@ -108,15 +108,16 @@ def mend() -> None:
     interpreter._implicit_cvt = functools.partial(_typed, interpreter._implicit_cvt)
     launch, call = function.run, function.__call__
 
-    def checked_launch(self: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def checked_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         if max(kwargs["grid"][1:], default=1) > 65535:
             raise ValueError(f"no GPU launches a grid of {kwargs['grid']}")
-        _extents[:] = [_extent(tensor) for tensor in tensors if tensor is not None and tensor.numel()]
+        tensors = args[0] if isinstance(args[0], tuple) else args  # an entry point for Inductor takes them one by one
+        _extents[:] = [_extent(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.numel()]
         _prepared.clear()
         if len(_watches) > 1:
             _watches[-1].kernels.append(self.fn.__name__)
         with np.errstate(all="ignore"):
-            return launch(self, tensors, *args, **kwargs)
+            return launch(self, *args, **kwargs)
 
     def quick_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Triton patches its whole language again at every call of a device function, which is most of a run's time.

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +22,8 @@ from .._configs import store
 from .._configs.keys import Key
 from .._configs.table import TableError
 from .._core import files
-from .._runtime.planning import Request, observers, plans
+from .._runtime.observers import observing
+from .._runtime.planning import Request, plans
 from . import workloads as _workloads
 from .workloads import Workload
 
@@ -33,8 +34,9 @@ __all__ = ["record", "tuning"]
 
 _NO_CALLS = (
     "no tritonops call ran in the block's thread. A plain PyTorch model makes none until it has been through "
-    'tritonops.patch(model) or torch.compile(model, backend="tritonops")'
+    'tritonops.patch(model) or torch.compile(model, backend="tritonops"), and both leave to torch what would not gain'
 )
+_MISSED = "missed calls that ran on another thread. Open the block on the thread that runs the model"
 
 
 @contextlib.contextmanager
@@ -45,8 +47,10 @@ def tuning() -> Iterator[None]:
     data. Calls under CUDA graph capture or tracing, and calls on other threads, are not tuned.
     """
     session = _Session()
-    with contextlib.closing(session), observing(session.observe):
+    with contextlib.closing(session), observing(session.observe) as observer:
         yield
+    if observer.missed:
+        warnings.warn(f"tritonops.tuning() {_MISSED}", RuntimeWarning, 3)
     if True not in session.on_gpu:
         why = "no call in the block ran on a GPU" if session.on_gpu else _NO_CALLS
         warnings.warn(f"tritonops.tuning() measured nothing: {why}", RuntimeWarning, 3)
@@ -70,13 +74,15 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
             workload = Workload.of(request, _name(request))
             seen.setdefault(repr(workload), workload)
 
-    with observing(observe):
+    with observing(observe) as observer:
         yield
     kept, complaints = _storable(_numbered(seen.values()))
     if kept:
         _workloads.save(path, kept)
     else:
         complaints.append(f"wrote nothing to {path}" + ("" if seen else f": {_NO_CALLS}"))
+    if observer.missed:
+        complaints.append(_MISSED)
     for complaint in complaints:
         warnings.warn(f"tritonops.record() {complaint}", RuntimeWarning, 3)
 
@@ -153,15 +159,6 @@ def _is_capturing_or_tracing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
-
-
-@contextlib.contextmanager
-def observing(observe: Callable[[Request], None]) -> Iterator[None]:
-    token = observers.set((*observers.get(), observe))
-    try:
-        yield
-    finally:
-        observers.reset(token)
 
 
 def _name(request: Request) -> str:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
-import inspect
 import io
 import os
 import pickle
@@ -99,8 +97,8 @@ def _compile_here(pickled: bytes, target: Target, launcher: bool) -> Code:
 def _specialization(launch: Launch, constants: bool) -> Hashable:
     """What Triton compiles a launch's arguments into. Without `constants`, only their types."""
 
-    def reduce(value: Any, constant: bool = False) -> Hashable:
-        if constant or isinstance(value, tl.constexpr):
+    def reduce(value: Any) -> Hashable:
+        if isinstance(value, tl.constexpr):
             return "constant", constants and repr(value)
         if isinstance(value, tuple):
             return type(value), *map(reduce, value)
@@ -110,12 +108,7 @@ def _specialization(launch: Launch, constants: bool) -> Hashable:
             return value == 1, constants and value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
         return float if type(value) is float else value
 
-    return tuple(map(reduce, (launch.tensors, *launch.args), _constant_parameters(launch.kernel.fn)))
-
-
-@functools.cache
-def _constant_parameters(function: Any) -> list[bool]:
-    return ["constexpr" in str(parameter.annotation) for parameter in inspect.signature(function).parameters.values()]
+    return reduce((launch.tensors, *launch.marked_args))
 
 
 class _LaunchPickler(pickle.Pickler):

@@ -157,7 +157,8 @@ class Workload:
         plane, cells = like.shape[-rank:], math.prod(self.request().results[0].shape[-rank:])
         stretch = max(1, cells // max(1, plane.numel()))
         starts = torch.arange(plane.numel(), device=like.device).view(plane) * stretch
-        return starts + torch.randint(stretch, like.shape, generator=generator, device=like.device)
+        indices = starts + torch.randint(stretch, like.shape, generator=generator, device=like.device)
+        return indices.where(indices < cells, -1)  # padding can make the result smaller than the input
 
 
 def load(path: Path | str | None = None, pattern: str = "") -> list[Workload]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..._core.geometry import View
+from ..._core.symbolic import assume, common_factor, is_symbolic, known
 from .space import Dim, collapse
 
 _INT32_REACH = 2**31 - 2**22  # leaves room for the lanes past the end of the last tile
@@ -27,14 +27,14 @@ class Number(NamedTuple):
 
     @property
     def value(self) -> int:
-        return int(getattr(self.code, "value", self.code) // 2 * self.unit.value)
+        return getattr(self.code, "value", self.code) // 2 * self.unit.value
 
 
 def number(n: int, fixed: bool = False, unit: int = 1) -> Number:
     """As much of `unit` as divides `n` is told to the compiler, which needs that to load whole vectors."""
-    if fixed or n == 0:
+    if not is_symbolic(n) and (fixed or n == 0):
         return Number(tl.constexpr(2 * n + 1), tl.constexpr(1))
-    unit = math.gcd(n, unit)
+    unit = common_factor(unit, n)
     return Number(2 * (n // unit) + 1, tl.constexpr(unit))
 
 
@@ -52,20 +52,22 @@ class Step(NamedTuple):
 def dim_of(views: Mapping[str, View], dim: int, fixed: bool = False) -> Dim:
     """Of views that have one shape."""
     size = next(iter(views.values())).shape[dim]
-    return Dim(size, {role: view.strides[dim] for role, view in views.items()}, fixed, reduced=False)
+    return Dim(
+        size, {role: view.strides[dim] for role, view in views.items()}, fixed and not is_symbolic(size), reduced=False
+    )
 
 
 def stride_of(n: int, unit: int) -> Number:
-    return number(n, n == 1, unit)
+    return number(n, known(n == 1), unit)
 
 
 def vector(view: View, role: str, *axes: Sequence[Dim]) -> int:
     """The elements that one access can take of an operand that is walked along `axes`."""
     joined = [collapse(dims, [role]) for dims in axes]
-    run = next((dims[0] for dims in joined if dims and dims[0].strides[role] == 1), None)
+    run = next((dims[0] for dims in joined if dims and known(dims[0].strides[role] == 1)), None)
     if run is None or view.misalignment:
         return 1
-    return math.gcd(view.vector, *(d.size if d is run else d.strides[role] for dims in joined for d in dims))
+    return common_factor(view.vector, *(d.size if d is run else d.strides[role] for dims in joined for d in dims))
 
 
 def steps(dims: Sequence[Dim], role: str, unit: int = 1) -> tuple[Step, ...]:
@@ -78,8 +80,8 @@ def steps(dims: Sequence[Dim], role: str, unit: int = 1) -> tuple[Step, ...]:
 
 def index_type(views: Iterable[View], *reaches: int) -> tl.constexpr:
     """Wide enough for every offset into `views`, and for `reaches`."""
-    reach = max((*(max(view.span, view.numel) for view in views), *reaches))
-    return tl.constexpr(tl.int32 if reach < _INT32_REACH else tl.int64)
+    reaches = (*(n for view in views for n in (view.span, view.numel)), *reaches)
+    return tl.constexpr(tl.int32 if all(assume(reach < _INT32_REACH) for reach in reaches) else tl.int64)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..._core.activation import Activation, parse_activation
+from ..._core.symbolic import Computed
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -27,10 +28,23 @@ def real(value: float | None, compute: torch.dtype) -> Any:
 
     Triton passes a float as float32, and compiles anew for some integers. So a float64's bits travel as three floats.
     """
+    if isinstance(value, torch.SymInt):
+        return Computed(_as_float64 if compute == torch.float64 else _as_float32, value, like=real(0.0, compute))
     if value is None or compute != torch.float64:
         return None if value is None else float(value)
-    bits = int.from_bytes(struct.pack(">d", value))
+    bits = int.from_bytes(struct.pack(">d", float(value)))
     return tuple(float(bits >> shift & (1 << 22) - 1) for shift in (44, 22, 0))
+
+
+@triton.jit
+def _as_float32(n: tl.tensor) -> tl.tensor:
+    return n.to(tl.float32)
+
+
+@triton.jit
+def _as_float64(n: tl.tensor) -> tl.tuple:
+    bits = n.to(tl.float64).to(tl.int64, bitcast=True)
+    return (bits >> 44).to(tl.float32), (bits >> 22 & 0x3FFFFF).to(tl.float32), (bits & 0x3FFFFF).to(tl.float32)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..._core.geometry import View, cdiv, powers_of_two
+from ..._core.symbolic import example, is_symbolic, known
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Dim:
         return replace(self, size=inner, fixed=True), replace(self, size=self.size // inner, strides=outer)
 
     def continues(self, inner: Dim, role: str) -> bool:
-        return self.strides[role] == inner.strides[role] * inner.size
+        return known(self.strides[role] == inner.strides[role] * inner.size)
 
 
 def extent(dims: Iterable[Dim]) -> int:
@@ -39,7 +40,7 @@ def collapse(dims: Iterable[Dim], roles: Collection[str], keep_reduced_apart: bo
             and not (keep_reduced_apart and last.reduced != dim.reduced)
         ):
             joined[-1] = replace(last, size=last.size * dim.size, fixed=last.fixed and dim.fixed)
-        elif dim.size != 1:
+        elif not known(dim.size == 1):
             joined.append(replace(dim, strides={role: dim.strides[role] for role in roles}))
     return joined
 
@@ -57,14 +58,19 @@ class Space:
         shape = given["x"].shape
         strides = {role: view.expand(shape).strides for role, view in given.items()}
         dims = [
-            Dim(shape[d], {role: strides[role][d] for role in given}, d in fixed, d in reduced)
+            Dim(
+                shape[d],
+                {role: strides[role][d] for role in given},
+                d in fixed and not is_symbolic(shape[d]),
+                d in reduced,
+            )
             for d in reversed(range(len(shape)))
         ]
         sample = cls({"x": given["x"]}, [dim for dim in dims if dim.fixed or dim.reduced]).ordered_by("x")
         return cls(given, dims, sample.dims).ordered_by("x")
 
     def ordered_by(self, role: str) -> Space:
-        dims = sorted(self.dims, key=lambda dim: dim.strides[role] or math.inf)
+        dims = sorted(self.dims, key=lambda dim: example(dim.strides[role]) or math.inf)
         return replace(self, dims=collapse(dims, self.views, keep_reduced_apart=True))
 
     def only(self, roles: Collection[str]) -> Space:
@@ -94,7 +100,7 @@ class Space:
 
 def wasted(size: int, block: int) -> float:
     """The share of lanes that covering `size` with such blocks leaves idle."""
-    return 1 - size / (max(1, cdiv(size, block)) * block)
+    return 1 - example(size) / (max(1, cdiv(example(size), block)) * block)
 
 
 def leading(dims: Sequence[Dim], block: int) -> tuple[list[Dim], list[Dim]]:
@@ -110,6 +116,6 @@ def fold(run: int, dim: Dim, fits: Callable[[int], bool], most: int) -> tuple[li
 
     This turns 3 or 144 channels into whole tiles, by taking several pixels as one.
     """
-    factors = [factor for factor in powers_of_two(1, most) if dim.size % factor == 0]
+    factors = [factor for factor in powers_of_two(1, most) if known(dim.size % factor == 0)]
     inner, outer = dim.split(next((factor for factor in factors if fits(run * factor)), factors[-1]))
-    return [inner] * (inner.size != 1), [outer] * (outer.size != 1)
+    return [inner] * (inner.size != 1), [outer] * (not known(outer.size == 1))

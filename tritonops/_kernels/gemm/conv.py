@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from ..._core.geometry import View
+from ..._core.symbolic import known
 from ..common.axes import Step, constants, dim_of, divide, number, offset, steps, stride_of, whole, within
 from ..common.space import Dim
 
@@ -31,7 +32,7 @@ class Side(NamedTuple):
     def plain(self) -> Side:
         """Without a stride that is never taken or a dilation between no taps, either of which may be of any size."""
         return self._replace(
-            stride=self.stride if self.outputs > 1 else 1, dilation=self.dilation if self.taps > 1 else 1
+            stride=1 if known(self.outputs <= 1) else self.stride, dilation=self.dilation if self.taps > 1 else 1
         )
 
     @property
@@ -41,7 +42,7 @@ class Side(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return self.before > 0 or self.reach > self.size
+        return self.before > 0 or not known(self.reach <= self.size)
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Convolution:
         """Bounds every coordinate, and every offset into the padding, that a kernel computes."""
         x = self.views["x"]
         sides = zip((self.height, self.width), x.strides[2:], strict=True)
-        return x.span + sum(max(side.reach, side.before) * max(stride, 1) for side, stride in sides)
+        return x.span + sum((side.reach + side.before) * (stride or 1) for side, stride in sides)
 
     def axes(self) -> tuple[list[Dim], list[Dim], list[Dim], list[Dim]]:
         """The product's batch, rows, columns and depth, each from its innermost dim outwards."""
@@ -87,7 +88,7 @@ class Convolution:
             summed(2, self.height.dilation * x.strides[2], down=self.height.dilation),
         ]
         # With the channels innermost a step along the depth stays within one tap, and needs one mask a pixel.
-        inside = x.strides[1] == 1 or (channels % 32 == 0 and self.is_padded)
+        inside = known(x.strides[1] == 1) or (channels % 32 == 0 and self.is_padded)
         depth = [summed(1, x.strides[1]), *taps] if inside else [*taps, summed(1, x.strides[1])]
         return [batch], rows, [cols], depth
 

@@ -17,6 +17,7 @@ import triton.language as tl
 from ..._core.activation import Activation
 from ..._core.geometry import View, cdiv, ceil_pow2
 from ..._core.schedule import Config, Schedule, Sizes
+from ..._core.symbolic import common_factor, example, known
 from ..._core.target import Target
 from ..common.axes import constants, divide, index_type, number, whole, within
 from ..common.dependent import admit_next, await_previous
@@ -295,7 +296,9 @@ class Depthwise:
     def _strides(self, role: str, view: View) -> tuple[Any, ...]:
         """Those that only the model decides are compiled in, and become part of the instructions that load."""
         channels = None if self._is_planar else view.shape[1]
-        return tuple(number(n, role == "weight" or n in (1, channels), self._vector) for n in view.strides)
+        return tuple(
+            number(n, role == "weight" or known(n == 1) or known(n == channels), self._vector) for n in view.strides
+        )
 
     @property
     def _taps(self) -> int:
@@ -304,7 +307,7 @@ class Depthwise:
     @property
     def _is_planar(self) -> bool:
         x = self.convolution.views["x"]
-        return x.shape[1] == 1 or any(0 < stride < x.strides[1] for stride in x.strides[2:])
+        return x.shape[1] == 1 or any(0 < example(stride) < example(x.strides[1]) for stride in x.strides[2:])
 
     @property
     def _compute(self) -> torch.dtype:
@@ -314,10 +317,12 @@ class Depthwise:
     def _vector(self) -> int:
         """The channels that one access can take, in both the input and the result."""
         x, y = self.convolution.views["x"], self.convolution.views["y"]
-        scattered = any(view.misalignment or view.strides[1] != 1 for view in (x, y))
+        scattered = any(view.misalignment or not known(view.strides[1] == 1) for view in (x, y))
         if self._is_planar or scattered or x.shape[1] != y.shape[1]:
             return 1
-        return math.gcd(x.shape[1], *(n for view in (x, y) for n in (view.vector, view.strides[0], *view.strides[2:])))
+        return common_factor(
+            x.vector, x.shape[1], *(n for view in (x, y) for n in (view.vector, view.strides[0], *view.strides[2:]))
+        )
 
 
 def _shared(side: Side, block: int) -> int:

@@ -6,7 +6,6 @@ Batch, rows, columns and depth each stand for a run of dims, which every operand
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ import triton.language as tl
 from ..._core.activation import Activation
 from ..._core.geometry import View
 from ..._core.schedule import Config, Schedule, Sizes
+from ..._core.symbolic import common_factor, example, known, smaller
 from ..._core.target import Target
 from ..common.axes import Number, constants, divide, index_type, number, offset, steps, vector, whole
 from ..common.dependent import admit_next, await_previous
@@ -285,7 +285,7 @@ class Product:
         dependent = schedule.target.dependent_launch
         grid = (tile.programs(shape) // tile.splits, tile.splits)
         if tile.persistent:
-            grid = (min(grid[0], tile.persistent * schedule.target.multiprocessors), 1)
+            grid = (smaller(grid[0], tile.persistent * schedule.target.multiprocessors), 1)
         window = self.convolution and self.convolution.window(self._vector("a"))
         arguments = (Operands(**views), addresses, self._tiling(tile, shape, dependent), arithmetic)
         schedule.launch(tritonops_gemm, grid, *arguments, window, warps=tile.warps, stages=tile.stages, dependent=True)
@@ -317,18 +317,27 @@ class Product:
         view, depth = self.views[role], self.depth if role in ("a", "b") else ()
         width = vector(view, role, depth, self.cols, self.rows, self.batch)
         if role == "a" and self.convolution:  # only along the channels can no vector cross into the padding
-            return math.gcd(width, depth[0].size, view.strides[0], *view.strides[2:]) if view.strides[1] == 1 else 1
+            return (
+                common_factor(width, depth[0].size, view.strides[0], *view.strides[2:])
+                if known(view.strides[1] == 1)
+                else 1
+            )
         return width
 
     def _extent(self, dims: Sequence[Dim]) -> Number:
         """Masks split no vector only if the compiler knows that the axis is made of whole ones."""
-        roles = {role for dim in dims for role in self.views if dim.strides.get(role) == 1 and dim.size > 1}
+        roles = {
+            role
+            for dim in dims
+            for role in self.views
+            if known(dim.strides.get(role) == 1) and not known(dim.size <= 1)
+        }
         return number(extent(dims), all(dim.fixed for dim in dims), max(map(self._vector, roles), default=1))
 
     @functools.cached_property
     def _is_transposed(self) -> bool:
         rows, cols = (collapse(dims, ["y"]) for dims in (self.rows, self.cols))
-        return bool(rows and cols) and rows[0].strides["y"] < cols[0].strides["y"]
+        return bool(rows and cols) and example(rows[0].strides["y"]) < example(cols[0].strides["y"])
 
     def _address(self, role: str) -> Address:
         depth = self.depth if role in ("a", "b") else ()
@@ -338,7 +347,7 @@ class Product:
     def _tiling(self, tile: Tile, shape: Shape, dependent: bool) -> Tiling:
         fixed_depth = all(dim.fixed for dim in self.depth)
         depth = collapse(self.depth, ["a", "b", "down", "right"] if self.convolution else ["a", "b"])
-        straight = len(depth) < 2 or depth[0].size % tile.depth == 0
+        straight = len(depth) < 2 or known(depth[0].size % tile.depth == 0)
         if self.convolution and depth and (depth[0].strides["down"] or depth[0].strides["right"]):
             straight = False
         reach = self.convolution.reach if self.convolution else 0
@@ -348,7 +357,7 @@ class Product:
             rows=self._extent(self.rows),
             cols=self._extent(self.cols),
             depth=self._extent(self.depth),
-            steps=number(tile.steps(shape), fixed_depth or tile.steps(shape) == 1),
+            steps=number(tile.steps(shape), fixed_depth or known(tile.steps(shape) == 1)),
             INDEX=index_type(self.views.values(), reach),
             **constants(
                 ROWS=tile.rows,
@@ -356,7 +365,7 @@ class Product:
                 DEPTH=tile.depth,
                 SPLITS=tile.splits,
                 PERSISTENT=tile.persistent > 0,
-                RAGGED=shape.depth % (tile.depth * tile.splits) != 0,
+                RAGGED=not known(shape.depth % (tile.depth * tile.splits) == 0),
                 STRAIGHT=straight,
                 TRANSPOSED=self._is_transposed,
                 DEPENDENT=dependent,

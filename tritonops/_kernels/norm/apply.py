@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ..._core.geometry import ceil_pow2, clamp, powers_of_two
 from ..._core.schedule import Config, Schedule, Sizes
+from ..._core.symbolic import example, known
 from ..._core.target import Target
 from ..common.axes import number
 from ..common.dependent import await_previous
@@ -89,7 +90,7 @@ def _shared_dim(dims: list[Dim]) -> int | None:
 
 def _transposed_dim(dims: list[Dim]) -> int | None:
     """The dim along which the input is contiguous, if it is not the result's."""
-    return next((i for i, dim in enumerate(dims) if i and dim.strides["x"] == 1), None)
+    return next((i for i, dim in enumerate(dims) if i and known(dim.strides["x"] == 1)), None)
 
 
 def layout(space: Space, cut: Cut) -> Layout:
@@ -97,8 +98,8 @@ def layout(space: Space, cut: Cut) -> Layout:
     if cut.sheet and (shared := _shared_dim(dims)):
         inner: list[Dim] = []
         outer = [dims[shared]]
-        if extent(dims[:shared]) < 8 * cut.cols and dims[shared].continues(dims[shared - 1], "y"):
-            inner, outer = fold(extent(dims[:shared]), dims[shared], lambda n: n % cut.cols == 0, cut.cols)
+        if example(extent(dims[:shared])) < 8 * cut.cols and dims[shared].continues(dims[shared - 1], "y"):
+            inner, outer = fold(extent(dims[:shared]), dims[shared], lambda n: example(n) % cut.cols == 0, cut.cols)
         cols, rows, batch = dims[:shared] + inner, outer, dims[shared + 1 :]
     else:
         if transposed := _transposed_dim(dims):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,8 @@ import triton.language as tl
 
 from ..._core.geometry import View, cdiv
 from ..._core.schedule import Schedule
-from ..common.axes import Number, constants, index_type, number
+from ..._core.symbolic import common_factor, example, is_symbolic, known, larger
+from ..common.axes import Number, constants, index_type, number, stride_of
 from ..common.space import Dim, collapse, extent
 from .tiles import PARTIALS, RESULTS, SCALES, Operands, Strides, Term, Tiling
 
@@ -37,7 +37,8 @@ class Layout:
 
     @property
     def programs(self) -> int:
-        col_blocks = 1 if self.span is None else max(1, cdiv(extent(self.cols) + self._lead, self.span.value))
+        col_blocks = 1 if self.span is None else cdiv(extent(self.cols) + self._lead, self.span.value)
+        col_blocks = larger(1, col_blocks)
         return extent(self.batch) * cdiv(extent(self.rows), self.block_rows * self.stack) * col_blocks
 
     @property
@@ -70,7 +71,7 @@ class Layout:
                 COLS=self.block_cols,
                 CHUNKS=self.chunks,
                 STACK=self.stack,
-                RAGGED=not is_even or self._lead > 0,
+                RAGGED=self.chunks if is_symbolic(cols) and self.chunks > 1 else not is_even or self._lead > 0,
                 LEAD=self._lead,
                 BATCHED=bool(self.batch),
                 ROWS_FIRST=across and not self._is_contiguous(self.cols),
@@ -81,13 +82,15 @@ class Layout:
 
     @functools.cached_property
     def _addressing(self) -> tuple[Any, tuple[Number, ...]]:
-        sizes = {(0, 1): number(1, fixed=True)}  # by axis and value
+        sizes = {(0, "1"): number(1, fixed=True)}  # by axis and value, as text since a symbolic one has no hash
         return Operands(**{role: self._strides(role, sizes) for role in self.views}), tuple(sizes.values())
 
     @functools.cached_property
     def _lead(self) -> int:
         """Rows of odd length start anywhere in a vector. Where all operands agree on that, tiles start as far back."""
-        if not self.may_shift or self.block_rows * self.stack > 1 or not self._is_shiftable("x"):
+        if not self.may_shift or self.block_rows * self.stack > 1 or is_symbolic(*(dim.size for dim in self.cols)):
+            return 0
+        if not self._is_shiftable("x"):
             return 0
         vector, length = self.views["x"].vector, extent(self.cols)
         fits = self.span is not None or length + vector - 1 <= self.chunks * self.block_cols
@@ -104,14 +107,14 @@ class Layout:
         """Whether its rows lie in vectors as those of x do, and no such vector reaches out of it."""
         view, vector = self.views[role], self.views["x"].vector
         return (
-            [dim.strides[role] for dim in collapse(self.cols, [role])] == [1]
-            and all((dim.strides[role] - dim.strides["x"]) % vector == 0 for dim in (*self.batch, *self.rows))
+            [known(dim.strides[role] == 1) for dim in collapse(self.cols, [role])] == [True]
+            and all(known((dim.strides[role] - dim.strides["x"]) % vector == 0) for dim in (*self.batch, *self.rows))
             and not view.misalignment
-            and view.span % vector == 0
+            and known(view.span % vector == 0)
         )
 
     def _is_contiguous(self, dims: Sequence[Dim]) -> bool:
-        return bool(dims) and any(dims[0].strides.get(role) == 1 for role in ("x", "y"))
+        return bool(dims) and any(known(dims[0].strides.get(role) == 1) for role in ("x", "y"))
 
     def _size(self, dims: Sequence[Dim], axis: Sequence[Dim]) -> Number:
         unit = self._unit([extent(dims)]) if self._is_contiguous(axis) else 1
@@ -120,15 +123,19 @@ class Layout:
     def _unit(self, numbers: Sequence[int]) -> int:
         """How many elements the compiler may take in one access, as far as these sizes or strides have a say."""
         vector = self._vector
-        unit = math.gcd(vector, *numbers)
+        unit = common_factor(vector, *numbers)
         is_model = any(self._is_contiguous(axis) and axis[0].fixed for axis in (self.rows, self.cols))
-        return unit if is_model or unit == vector or (unit == 4 and _SHORT // 4 < min(numbers) <= _SHORT) else 1
+        return (
+            unit
+            if is_model or unit == vector or (unit == 4 and _SHORT // 4 < min(map(example, numbers)) <= _SHORT)
+            else 1
+        )
 
-    def _strides(self, role: str, sizes: dict[tuple[int, int], Number]) -> Strides:
+    def _strides(self, role: str, sizes: dict[tuple[int, str], Number]) -> Strides:
         axes = (self.batch, self.rows, self.cols)
 
         def place_of(axis: int, dims: Sequence[Dim]) -> int:
-            key = (axis, extent(dims)) if extent(dims) > 1 else (0, 1)
+            key = (0, "1") if known(extent(dims) <= 1) else (axis, str(extent(dims)))
             sizes.setdefault(key, self._size(dims, axes[axis]))
             return list(sizes).index(key)
 
@@ -144,18 +151,21 @@ class Layout:
         repeat, run = 1, 0
         if inner and inner.strides[role] == 0:  # a channel's parameter over its plane, or a group's over its channels
             vector = min(self.views["x"].vector, self.block_cols)
-            repeat = next((n for n in (self.block_cols, vector) if inner.size % n == 0), math.gcd(inner.size, vector))
-            if repeat < vector < inner.size:
+            repeat = next(
+                (n for n in (self.block_cols, vector) if known(inner.size % n == 0)), common_factor(vector, inner.size)
+            )
+            if repeat < vector and known(vector < inner.size):
                 repeat, run = vector, place_of(2, [inner])
         # A load with an element for every thread gets a layout of its own unless it looks like the input's, and Triton
         # then moves whole tiles between the two through shared memory. A smaller one is simply repeated by each thread.
-        tall = has_rows or bool(inner and inner.strides[role] == 1 and not self._is_contiguous(self.rows))
+        tall = has_rows or bool(inner and known(inner.strides[role] == 1) and not self._is_contiguous(self.rows))
         # All that a stride tells the compiler is how wide an access can be, which its least aligned one decides.
-        unit = 1 if role in PARTIALS + SCALES else self._unit([stride for *_, stride in terms if stride != 1])
+        unit = (
+            1 if role in PARTIALS + SCALES else self._unit([stride for *_, stride in terms if not known(stride == 1)])
+        )
         return Strides(
             tuple(
-                Term(number(stride, stride == 1, unit), *map(tl.constexpr, places))
-                for *places, stride in terms or [(0, 0, 0, 0)]
+                Term(stride_of(stride, unit), *map(tl.constexpr, places)) for *places, stride in terms or [(0, 0, 0, 0)]
             ),
             *map(tl.constexpr, (has_rows, has_cols, tall, repeat, run, self._lead > 0 and self._is_shiftable(role))),
         )

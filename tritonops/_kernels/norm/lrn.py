@@ -18,6 +18,7 @@ import triton.language as tl
 
 from ..._core.geometry import View, cdiv, ceil_pow2, floor_pow2
 from ..._core.schedule import Config, Schedule, Sizes
+from ..._core.symbolic import example, known
 from ..._core.target import Target
 from ..common.axes import constants, dim_of, divide, index_type, number, offset, steps, stride_of, vector, whole, within
 from ..common.columns import join_columns, split_columns
@@ -255,7 +256,9 @@ class LocalResponse:
     def _order(self) -> list[int]:
         """The dims that are longer than one, from the input's innermost outwards."""
         x = self.views["x"]
-        return sorted((d for d, n in enumerate(x.shape) if n > 1), key=lambda d: x.strides[d] or math.inf)
+        return sorted(
+            (d for d, n in enumerate(x.shape) if not known(n <= 1)), key=lambda d: example(x.strides[d]) or math.inf
+        )
 
     @functools.cached_property
     def _roles(self) -> dict[str, int]:
@@ -267,7 +270,9 @@ class LocalResponse:
         if role not in self._roles:
             return _NO_SIDE
         dim = dim_of(self.views, self._roles[role], fixed=self._roles[role] == 1)
-        before, after = (min(n, dim.size - 1) for n in (self.before, self.size - 1 - self.before))
+        before, after = (
+            dim.size - 1 if known(dim.size <= n) else n for n in (self.before, self.size - 1 - self.before)
+        )
         return _Side(dim, before, before + 1 + after)
 
     @functools.cached_property
@@ -295,7 +300,9 @@ class LocalResponse:
         window = [[dim_of(self.views, d)] for d in self._roles.values()]
         others = [dim_of(self.views, d) for d in self._order if d not in self._roles.values()]
         inner = dim_of(self.views, self._order[0]) if self._order else _NO_SIDE.dim
-        if set(inner.strides.values()) != {1} or (self._is_looped and self._is_read_across):
+        if not all(known(stride == 1) for stride in inner.strides.values()) or (
+            self._is_looped and self._is_read_across
+        ):
             return 1
         widths = (vector(view, role, *window, others) for role, view in self.views.items())
         return math.gcd(floor_pow2(48 // self._down.taps), *widths)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ..._core.geometry import cdiv, ceil_pow2
+from ..._core.symbolic import example, is_symbolic, known
 from ..common.axes import constants, number, whole
 from ..common.epilogue import value_of
 from ..common.space import collapse, extent
@@ -38,9 +39,11 @@ def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
         return None
     if strides.has_cols:
         dims = collapse(layout.cols, ["partial_spread"])
+        if is_symbolic(*(dim.size for dim in dims[:2] if dim is dims[0] or dim.strides["partial_spread"])):
+            return None
         width = 1 if dims[0].strides["partial_spread"] else dims.pop(0).size
         along, *beyond = dims
-        if along.strides["partial_spread"] != 1 or any(dim.strides["partial_spread"] for dim in beyond):
+        if not known(along.strides["partial_spread"] == 1) or any(dim.strides["partial_spread"] for dim in beyond):
             return None
         met = cdiv(layout.block_cols - 1, width) + 1 if layout.block_cols % width else layout.block_cols // width
         groups, wraps = ceil_pow2(along.size if beyond else min(met, along.size)), bool(beyond)
@@ -49,7 +52,7 @@ def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
         if strides.has_rows or (along and formula.channels % along.size):  # a tile could meet several samples
             return None
         reductions += ceil_pow2(formula.channels) // 4  # these are only added up
-    elements = min(layout.block_rows * layout.stack, extent(layout.rows)) * layout.block_cols
+    elements = min(layout.block_rows * layout.stack, example(extent(layout.rows))) * layout.block_cols
     if reductions * parts.BLOCK.value > (max(_ALWAYS, elements // _SHARE) if reductions > 1 else _ALWAYS):
         return None
     return Merge(

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ..._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp, powers_of_two
 from ..._core.schedule import Schedule
+from ..._core.symbolic import example, is_symbolic, known
 from ..._core.target import Target
 from ..common.axes import number, whole
 from ..common.dependent import admit_next, await_previous
@@ -91,10 +92,10 @@ def channel_run(dims: Sequence[Dim], itemsize: int) -> int:
     A few channels per group would make for narrow loads. So they get partial results of their own, as if they were
     not reduced, and are merged with the splits.
     """
-    short = any(dim.reduced for dim in dims[2:]) and dims[0].size * itemsize < _SHORT_RUN
+    short = any(dim.reduced for dim in dims[2:]) and known(dims[0].size * itemsize < _SHORT_RUN)
     if len(dims) < 2 or (dims[0].reduced and not (short and dims[1].continues(dims[0], "x"))):
         return 0
-    return extent(dims[: 1 + dims[0].reduced])
+    return example(extent(dims[: 1 + dims[0].reduced]))
 
 
 def channels(space: Space, target: Target) -> int:
@@ -107,11 +108,11 @@ def _axes(space: Space, split: Split, target: Target) -> tuple[list[Dim], list[D
     run, dims = channels(space, target), list(space.dims)
     if not run or target.batch_invariant:  # the batch may lie anywhere in memory, and must not move a reduced dim
         short = space.sample[0].size if run and space.sample[0].reduced else 1
-        count = next(i for i in range(len(dims) + 1) if extent(space.reduced[:i]) >= short)
+        count = next(i for i in range(len(dims) + 1) if example(extent(space.reduced[:i])) >= short)
         rows, batch = leading(space.kept, max(1, split.rows // short))
         rows = space.reduced[:count] + rows
         return batch, rows, space.reduced[count:]
-    count = next(i for i in range(len(dims) + 1) if extent(dims[:i]) == run)
+    count = next(i for i in range(len(dims) + 1) if example(extent(dims[:i])) == run)
     rows, rest = dims[:count], dims[count:]
     if wasted(run, split.rows) > 1 / 4 and rest[0].reduced and rest[0].continues(rows[-1], "x"):
         inner, outer = fold(run, rest[0], lambda n: wasted(n, split.rows) <= 1 / 4, 32)
@@ -139,18 +140,25 @@ class Partials:
         # As an operand, the numbering lets dims be joined only where the partial results allow it too.
         numbered, target = space.only([*INPUTS, "early_sum", "group"]), schedule.target
         batch, rows, cols = _axes(numbered, split, target)
-        width, length, step = extent(dim for dim in rows if dim.reduced), extent(cols), split.cols * _CHUNKS
-        wanted = cdiv(split.waves * target.multiprocessors * slabs, extent(batch) * cdiv(extent(rows), split.rows))
-        room = max(1 << 19, space.views["x"].nbytes // 80) // (groups * width * len(roles) * dtype.itemsize)
+        width, length, step = int(extent(dim for dim in rows if dim.reduced)), extent(cols), split.cols * _CHUNKS
+        programs = example(extent(batch) * cdiv(extent(rows), split.rows))
+        wanted = cdiv(split.waves * target.multiprocessors * slabs, programs)
+        room = max(1 << 19, example(space.views["x"].nbytes) // 80)
+        room //= example(groups) * width * len(roles) * dtype.itemsize
         wanted = min(wanted, _MOST_IN_A_SLAB) if slabs > 1 else wanted
-        steps = _INVARIANT_STEPS if target.batch_invariant else _steps(length, step, wanted, room)
-        span = step * max(steps, cdiv(length, max(1, _MOST_PARTS // width) * step))
+        if is_symbolic(length):  # the number of splits is bounded, and they grow with the length
+            most_splits = max(1, min(wanted, room, _MOST_PARTS // width))
+            span = step * cdiv(length, most_splits * step)
+        else:
+            steps = _INVARIANT_STEPS if target.batch_invariant else _steps(length, step, wanted, room)
+            span = step * max(steps, cdiv(length, max(1, _MOST_PARTS // width) * step))
+            most_splits = cdiv(length, span)
         splits = cdiv(length, span)
-        count = splits * width
+        count, most = splits * width, most_splits * width
         # Many short lists are read as one tile, in vectors. A long or lone one has a kernel for each power of two.
-        is_tile = channels(space, target) and ceil_pow2(count) <= max(count, room * width)
-        block = ceil_pow2(count) if is_tile or formula.channels else max(ceil_pow2(count), 32)
-        pitch = number(block, fixed=True) if is_tile else number(count)
+        is_tile = channels(space, target) and ceil_pow2(most) <= max(most, room * width)
+        block = ceil_pow2(most) if is_tile or formula.channels else max(ceil_pow2(most), 32)
+        pitch = number(block, fixed=True) if is_tile else number(most)
         buffers = {role: schedule.allocate((groups, pitch.value), dtype) for role in roles}
 
         def placed(dims: list[Dim], among_rows: bool = False) -> Iterator[Dim]:
@@ -167,7 +175,7 @@ class Partials:
             space = space.adding(role, buffer, [dim.strides["group"] for dim in space.dims])
         numbers = (count, count - width, span, length - (splits - 1) * span, length * width)
         parts = Parts._make((number(groups), pitch, *(real(n, dtype) for n in numbers), tl.constexpr(block)))
-        constants = (tl.constexpr(width), tl.constexpr(split.stages if span > step else 0))
+        constants = (tl.constexpr(width), tl.constexpr(0 if known(span <= step) else split.stages))
         return cls(space.only(space.views.keys() - {"group"}), formula, layout, parts, constants, split.warps)
 
     def launch(self, schedule: Schedule) -> None:

@@ -109,7 +109,7 @@ def encode(x: tl.tensor, form: Format) -> tl.tensor:
     if form.DTYPE == tl.int8:  # the last bit of 1.5 * 2^23 is worth 1, and its last byte is 0
         clamped = tl.where(x == x, tl.minimum(tl.maximum(x, -form.TOP), form.TOP), 0.0)
         code = _bits(clamped + 12582912.0).to(tl.int8)
-    elif form.NATIVE & _COMPILED:
+    elif _COMPILED & form.NATIVE:
         code = x.to(form.DTYPE).to(tl.int8, bitcast=True)
     else:
         code = _float8_by_integers(x, form)

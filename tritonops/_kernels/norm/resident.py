@@ -14,6 +14,7 @@ import triton.language as tl
 
 from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2, powers_of_two
 from ..._core.schedule import Config, Schedule
+from ..._core.symbolic import at_most, example, known
 from ..common.axes import whole
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
@@ -88,7 +89,8 @@ class _Row:
 
     @classmethod
     def of(cls, space: Space, formula: Formula) -> _Row:
-        return cls(formula.pieces(max(1, extent(space.reduced))), formula.least_cols)
+        length = extent(space.reduced)  # a rotation's tiles are cut where its halves meet; others just cover the row
+        return cls(formula.pieces(max(1, int(length) if formula.rotation else at_most(length))), formula.least_cols)
 
     @property
     def length(self) -> int:
@@ -133,7 +135,7 @@ def layout(space: Space, config: Config, chunks: int) -> Layout:
 def _gathers_parameters(space: Space) -> bool:
     """Whether a vector of the input can straddle two channels, as in planes of 7 x 7."""
     inner, *outer = space.reduced
-    return inner.size % space.views["x"].vector != 0 and any(
+    return example(inner.size) % space.views["x"].vector != 0 and any(
         dim.strides.get(role) and not inner.strides[role] for dim in outer for role in ("weight", "bias")
     )
 
@@ -160,7 +162,7 @@ def _chunks_ahead(space: Space, formula: Formula, tiles: Layout, warps: int) -> 
     held = max(read, elements * formula.compute_dtype(space).itemsize // 4)
     spare = min(_DATA_REGISTERS, 1536 // warps) - tiles.chunks * held
     if formula.rotation:
-        spare -= angles * cdiv(space.views["cos"].shape[-1], tiles.block_cols)
+        spare -= angles * cdiv(example(space.views["cos"].shape[-1]), tiles.block_cols)
     return clamp(spare // max(fetched, 1), 0, tiles.chunks)
 
 
@@ -171,10 +173,10 @@ def _registers(space: Space, role: str, elements: int) -> int:
         return 1
     inner = space.dims[0]
     run = inner.size if is_across(space) else extent(space.reduced)
-    in_vectors = run % x.vector == 0 and not x.misalignment
+    in_vectors = example(run) % x.vector == 0 and not x.misalignment
     if in_vectors and inner.strides[role] == 0:
         return 2 * cdiv(elements, x.vector)  # a vector can straddle two values
-    packed = in_vectors and inner.strides[role] == 1 and not view.misalignment
+    packed = in_vectors and known(inner.strides[role] == 1) and not view.misalignment
     return elements * (view.dtype.itemsize if packed else max(4, view.dtype.itemsize)) // 4
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ..._core.fused import EPILOGUE, PROLOGUE
 from ..._core.geometry import cdiv
 from ..._core.schedule import Config, Schedule
+from ..._core.symbolic import known
 from ..._core.target import Target
 from ..common.space import Space, extent
 from . import apply, merged, moments, response, slabs
@@ -104,7 +105,7 @@ class TwoPasses:
         views = self.space.views
 
         def lies_like_input(role: str) -> bool:
-            return role in views and all(dim.strides[role] == dim.strides["x"] for dim in self.space.dims)
+            return role in views and all(known(dim.strides[role] == dim.strides["x"]) for dim in self.space.dims)
 
         return (
             lies_like_input("sum")
@@ -156,13 +157,13 @@ class TwoPasses:
         return config["warps"] == config["apply_warps"] and self._per_slab(config, passes) > 0
 
     def _slabs(self, config: Config) -> int:
-        return cdiv(self._passing_bytes, config["kilobytes"] << 10) if config.algorithm == "slabs" else 1
+        return cdiv(int(self._passing_bytes), config["kilobytes"] << 10) if config.algorithm == "slabs" else 1
 
     def _per_slab(self, config: Config, passes: _Passes) -> int:
         """How many of `slabs.units` make a slab. 0 if not even one fits."""
         count = slabs.units(passes.partials, passes.applying)
         together = cdiv((self.formula.channels or 1) * count, extent(self.space.kept))  # GRN needs whole samples
-        fitting = int((config["kilobytes"] << 10) / (self._passing_bytes * together / count) + 0.25) * together
+        fitting = int((config["kilobytes"] << 10) / (int(self._passing_bytes) * together / count) + 0.25) * together
         return fitting if fitting < count else 0
 
     def _passes(self, config: Config, schedule: Schedule) -> _Passes:

@@ -84,7 +84,7 @@ def build(space: Space, formula: Formula, config: Config, schedule: Schedule) ->
     if "y" in space.views:
         walks = 2 if "scales" in space.views and formula.quantization and not formula.quantization.block else 1
         schedule.reread_bytes = walks * sum(space.views[role].nbytes for role in INPUTS if role in space.views)
-    turn = formula.rotation and formula.rotation.argument(extent(space.reduced), cols, cols * chunks)
+    turn = formula.rotation and formula.rotation.argument(int(extent(space.reduced)), cols, cols * chunks)
     steps = formula.argument(space, target), turn, formula.quantization and formula.quantization.argument(target)
     tiles = layout(space, config, chunks)
     tiles.launch(schedule, tritonops_norm_streamed, *steps, tl.constexpr(config["stages"]), warps=config["warps"])

@@ -72,7 +72,7 @@ class Tiling(NamedTuple):
     COLS: Any
     CHUNKS: Any  # tiles that lie side by side in one step along the columns
     STACK: Any  # tiles that one program takes along the rows
-    RAGGED: Any  # whether the last tile can reach past the columns
+    RAGGED: Any  # how many of the last tiles can reach past the columns
     LEAD: Any  # 0, or a vector less one: a row's tiles then start up to so far before it, at an aligned address
     INDEX: Any
     BATCHED: Any

@@ -17,6 +17,7 @@ import triton.language as tl
 from ..._core.activation import parse_activation
 from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
 from ..._core.schedule import Config, Schedule
+from ..._core.symbolic import common_factor, example, is_symbolic, known
 from ..common.axes import number
 from ..common.dependent import admit_next, await_previous
 from . import window_taps
@@ -221,12 +222,14 @@ class Bins(Job):
 
         outputs, length = math.prod(blocks), math.prod(map(cdiv, self._loads, covered))
         dtypes = [_torch_dtype(dtype) for dtype in (fold.DTYPE.value, walk.index)[: 2 if tensors.indices else 1]]
-        part_bytes = self.outputs * sum(dtype.itemsize for dtype in dtypes)
+        part_bytes, usual = self.outputs * sum(dtype.itemsize for dtype in dtypes), example(length)
         affordable = min(max(_SCRATCH_BYTES, self.nbytes // 80) // part_bytes, _MOST_PARTS)
         idle = self.target.multiprocessors / self._programs(config)
-        filling = int(min(config["waves"] * idle, max(length // 2, min(length, idle))))
-        steps_per_part = cdiv(length, clamp(max(filling, cdiv(length, _MOST_STEPS)), 1, affordable))
-        parts = cdiv(length, steps_per_part)
+        filling = int(min(config["waves"] * idle, max(usual // 2, min(usual, idle))))
+        steps_per_part = cdiv(usual, clamp(max(filling, cdiv(usual, _MOST_STEPS)), 1, affordable))
+        parts = cdiv(usual, steps_per_part)
+        if is_symbolic(length):  # the parts stay as many as the example's, and grow with the window
+            steps_per_part = cdiv(length, parts)
         if parts > 1:
             buffers = (schedule.allocate((parts, tensors.y.numel), dtype) for dtype in dtypes)
             tensors = tensors._replace(**dict(zip(("partial_values", "partial_indices"), buffers, strict=False)))
@@ -247,18 +250,20 @@ class Bins(Job):
     @functools.cached_property
     def width(self) -> int:
         """Elements in one load."""
-        return math.gcd(self.tensors.x.vector, self.tensors.x.span) if self._reads_runs else self._exact_width
+        return common_factor(self.tensors.x.vector, self.tensors.x.span) if self._reads_runs else self._exact_width
 
     @functools.cached_property
     def _reads_runs(self) -> bool:
         """Whether to read past the ends of windows, for wider loads. The last vector must still end in the tensor."""
         x, (inner, *outer) = self.tensors.x, self.axes
-        contiguous = inner.strides["x"] == inner.windows.dilation == 1 and not any(axis.pooled for axis in outer)
+        contiguous = (
+            known(inner.strides["x"] == 1) and inner.windows.dilation == 1 and not any(axis.pooled for axis in outer)
+        )
         operands = [role for role in self.sources[1:] if inner.strides[role]]
-        alike = all(axis.strides[role] == axis.strides["x"] for role in operands for axis in self.axes)
+        alike = all(known(axis.strides[role] == axis.strides["x"]) for role in operands for axis in self.axes)
         if not (contiguous and alike) or x.misalignment or (operands and self.target.batch_invariant):
             return False  # an operand that all samples share is alike only in a batch of one
-        return self._exact_width < math.gcd(x.vector, x.span) <= inner.windows.most_taps // 4
+        return self._exact_width < common_factor(x.vector, x.span) <= example(inner.windows.most_taps) // 4
 
     @property
     def _exact_width(self) -> int:
@@ -268,7 +273,9 @@ class Bins(Job):
             return self.load_width
         if windows.adaptive or windows.dilation > 1:
             return 1
-        return math.gcd(self.load_width, windows.kernel, windows.before, windows.stride * (windows.count > 1))
+        return common_factor(
+            self.load_width, windows.kernel, windows.before, 0 if known(windows.count <= 1) else windows.stride
+        )
 
     @functools.cached_property
     def _loads(self) -> list[int]:
@@ -279,11 +286,11 @@ class Bins(Job):
     @functools.cached_property
     def _rungs(self) -> list[int]:
         """`_loads`, as kernels are compiled for them."""
-        return [next(rung for rung in self._ladder(i) if rung >= loads) for i, loads in enumerate(self._loads)]
+        return [next(rung for rung in self._ladder(i) if rung >= example(loads)) for i, loads in enumerate(self._loads)]
 
     def _ladder(self, i: int) -> tuple[int, ...]:
         if not self.axes[i].windows.is_elastic:
-            return (self._loads[i],)
+            return (example(self._loads[i]),)
         if sum(axis.pooled for axis in self.axes) == 1:
             return _DOUBLING
         return _COARSE if self.width > 1 else _FINE[:3] + _FINE[4:] if i else _FINE
@@ -330,9 +337,14 @@ class Bins(Job):
         windows, width, members = self.axes[i].windows, 1 if i else self.width, team.members[i]
         if not self.axes[i].pooled:
             planes = team.planes if i == self._plane_axis else 1
-            return window_taps.sliding(windows, planes, windows.count % planes == 0) if i else window_taps.vector(width)
+            return (
+                window_taps.sliding(windows, planes, known(windows.count % planes == 0))
+                if i
+                else window_taps.vector(width)
+            )
         sure = 0
-        if self._rungs[i] <= members * unrolled and not team.runs:  # there is one step, so loads have one place
+        is_one_step = self._rungs[i] <= members * unrolled and not is_symbolic(self._loads[i])
+        if is_one_step and not team.runs:  # loads then have one place
             shorter = (rung for rung in self._ladder(i) if rung < self._loads[i])
             sure = max(shorter, default=0) if windows.is_elastic else self._loads[i] * (not windows.is_ragged)
         return window_taps.spaced(unrolled, members * width * windows.dilation, width, sure // members)

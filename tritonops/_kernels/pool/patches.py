@@ -14,6 +14,7 @@ import triton.language as tl
 
 from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
 from ..._core.schedule import Config, Schedule
+from ..._core.symbolic import known, larger, smaller
 from ..._core.windows import Windows
 from ..common.axes import Number, number, whole
 from ..common.dependent import await_previous
@@ -94,7 +95,7 @@ class Patches(Job):
             yield from (middle.but(registers=64), middle.but(registers=128))
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        patches, warps = [config[knob] for knob in _KNOBS[: len(self.axes)]], config["warps"]
+        patches, warps = [dict(config.knobs).get(knob, 1) for knob in _KNOBS[: len(self.axes)]], config["warps"]
         blocks = [self._blocks(patches[0], bool(config["share"]))]
         taps = [self._inner_taps(patches[0], bool(config["share"]))]
         loads, registers = len(taps[0].loads) * self.streams, self._registers(taps[0])
@@ -140,8 +141,8 @@ class Patches(Job):
     def _blocks(self, inner: int, share: bool) -> int:
         """Along the innermost axis. Where threads share, every tap needs one that owns it."""
         windows = self.axes[0].windows
-        owners = cdiv(min(windows.size, windows.end), inner * windows.stride) if share else 0
-        return max(cdiv(windows.count, inner), owners)
+        owners = cdiv(smaller(windows.size, windows.end), inner * windows.stride)
+        return larger(cdiv(windows.count, inner), owners) if share else cdiv(windows.count, inner)
 
     def _inner_taps(self, inner: int, share: bool) -> Taps:
         if not self.axes[0].pooled and self._width(inner) == inner:
@@ -149,7 +150,7 @@ class Patches(Job):
         return self._sliding(self.axes[0].windows, inner, self._blocks(inner, share), self._width(inner), share)
 
     def _sliding(self, windows: Windows, patch: int, blocks: int, width: int = 1, share: bool = False) -> Taps:
-        runs_fit = not self.is_small and blocks * patch * windows.stride <= windows.size
+        runs_fit = not self.is_small and known(blocks * patch * windows.stride <= windows.size)
         return window_taps.sliding(windows, patch, runs_fit, width, share)
 
     def _can_share(self, inner: int) -> bool:

@@ -16,9 +16,10 @@ import triton.language as tl
 
 from ..._core.fused import PROLOGUE
 from ..._core.geometry import VECTOR_BYTES, View
+from ..._core.symbolic import Computed, common_factor, example, is_symbolic, known, larger
 from ..._core.target import Target
 from ..._core.windows import Windows
-from ..common.axes import Number, index_type, number, whole
+from ..common.axes import Number, index_type, number, stride_of, whole
 from .fold import Fold, Reducer, Tensors
 from .window_taps import Taps
 
@@ -39,7 +40,7 @@ class Axis:
         return not self.windows.is_identity or self.stretch != 1
 
     def continues(self, inner: Axis, roles: Iterable[str]) -> bool:
-        return all(self.strides[role] == inner.strides[role] * inner.windows.size for role in roles)
+        return all(known(self.strides[role] == inner.strides[role] * inner.windows.size) for role in roles)
 
 
 @dataclass(frozen=True)
@@ -92,14 +93,15 @@ class Job:
             strides = {role: view.strides[dim] for role, view in tensors._asdict().items() if view}
             strides["flat"] = math.prod(x.shape[dim + 1 :]) if tensors.indices and dim > channel else 0
             taps, last_taps = each.divisors(reducer.counted)
-            factor /= taps
-            axes.insert(0, Axis(each.clipped(), strides, dim == channel, taps / last_taps))
-        if all(0 < x.strides[channel] < axis.strides["x"] for axis in axes[: len(windows)] if axis.windows.size > 1):
+            factor, stretch = factor / taps, 1.0 if known(taps == last_taps) else taps / last_taps
+            axes.insert(0, Axis(each.clipped(), strides, dim == channel and not is_symbolic(each.size), stretch))
+        planar = [example(axis.strides["x"]) for axis in axes[: len(windows)] if not known(axis.windows.size <= 1)]
+        if all(0 < example(x.strides[channel]) < stride for stride in planar):
             axes.insert(0, axes.pop(len(windows)))
-        axes = [axis for axis in axes if axis.pooled or axis.windows.size > 1] or axes[:1]
-        outputs, nbytes = tensors.y.numel, x.numel * x.dtype.itemsize
+        axes = [axis for axis in axes if axis.pooled or not known(axis.windows.size <= 1)] or axes[:1]
+        outputs, nbytes = example(tensors.y.numel), example(x.numel) * x.dtype.itemsize
         if target.batch_invariant:  # the order of a sum follows from the plan, so every batch gets the same one
-            batch = math.prod(x.shape[:channel])
+            batch = example(math.prod(x.shape[:channel]))
             outputs, nbytes = (n // batch * _USUAL_BATCH for n in (outputs, nbytes))
             tensors = tensors._replace(x=_as_any_sample(x) if channel else x)
         return cls(tensors, replace(reducer, factor=factor), _joined(axes, _join_unpooled), target, outputs, nbytes)
@@ -117,7 +119,7 @@ class Job:
     def is_tailored(self) -> bool:
         """Whether to compile for the very size: for the small, square planes of late layers, of which there are few."""
         sizes = [axis.windows.size for axis in self.axes if axis.pooled]
-        return not self.is_small and len(set(sizes[:2])) == 1 and sizes[0] <= SHORT_ROW
+        return not self.is_small and not is_symbolic(*sizes) and len(set(sizes[:2])) == 1 and sizes[0] <= SHORT_ROW
 
     @functools.cached_property
     def sources(self) -> list[str]:
@@ -132,9 +134,9 @@ class Job:
     def load_width(self) -> int:
         """Elements in the widest load of the input that is aligned at the start of every row, and ends with it."""
         x, (inner, *outer) = self.tensors.x, self.axes
-        if inner.strides["x"] != 1 or x.misalignment:
+        if not known(inner.strides["x"] == 1) or x.misalignment:
             return 1
-        return math.gcd(x.vector, inner.windows.size, *(axis.strides["x"] for axis in outer))
+        return common_factor(x.vector, inner.windows.size, *(axis.strides["x"] for axis in outer))
 
     def arguments(
         self, taps: Sequence[Taps], blocks: Sequence[int], load_width: int, threads: int,
@@ -143,30 +145,32 @@ class Job:
         """A walk in `steps` is told its windows' geometry only at run time."""
         inner, *outer = self.axes
         outer_strides = (axis.strides.get(role, 0) for axis in outer for role in ("y", "indices"))
-        store_width = math.gcd(taps[0].patch, inner.windows.count, *outer_strides)
+        store_width = common_factor(taps[0].patch, inner.windows.count, *outer_strides)
         # Where the innermost size is compiled in and the next axis is dense, its taps lie at constant offsets.
-        known = self.is_tailored and not steps if inner.pooled else inner.fixed
+        is_constant = self.is_tailored and not steps if inner.pooled else inner.fixed
 
         def stride(i: int, role: str) -> Number:
             row, width = (
                 (inner.windows.size, load_width) if role in self.sources else (inner.windows.count, store_width)
             )
             n = self.axes[i].strides.get(role, 0)
-            return number(n, known and i == 1 and n == row, width) if i else number(n, n == 1)
+            return number(n, is_constant and i == 1 and known(n == row), width) if i else stride_of(n, 1)
 
         extents, described = [], []
         for i, axis in enumerate(self.axes):
-            windows, fixed, compiled = axis.windows, known and i == 0, not steps or not axis.pooled
+            windows, fixed, compiled = axis.windows, is_constant and i == 0, not steps or not axis.pooled
             counted = self.reducer.counted == "input" and windows.is_ragged
             varies = tuple(role == "x" or axis.strides[role] != 0 for role in self.sources)
             described.append(
                 replace(taps[i], dilation=windows.dilation, adaptive=windows.adaptive, counted=counted, varies=varies)
             )
-            magic, shift = divisor(blocks[i])
+            # Nothing divides by the blocks of the outermost axis, unless it has bins.
+            is_unused = is_symbolic(blocks[i]) and i + 1 == len(self.axes) and not windows.adaptive
+            magic, shift = _reciprocal(example(blocks[i]) if is_unused else blocks[i], fixed)
             extents.append(
                 Extent(
                     source_strides=tuple(stride(i, role) for role in self.sources),
-                    flat_stride=number(axis.strides["flat"], axis.strides["flat"] == 1),
+                    flat_stride=stride_of(axis.strides["flat"], 1),
                     y_stride=stride(i, "y"),
                     indices_stride=stride(i, "indices"),
                     size=number(windows.size, fixed),
@@ -175,8 +179,8 @@ class Job:
                     stride=number(windows.stride, compiled),
                     before=number(windows.before, compiled),
                     blocks=number(blocks[i], fixed),
-                    magic=number(magic, fixed),
-                    shift=number(shift + 1, fixed),  # 0 would be compiled in
+                    magic=magic,
+                    shift=shift,
                     steps=steps[i] if steps else number(1, fixed=True),
                 )
             )
@@ -190,15 +194,16 @@ class Job:
         reaches = [math.prod(axis.windows.count + 1 for axis in self.axes)]
         for windows in (axis.windows for axis in self.axes):
             size, count = windows.size, windows.count
-            padded = abs(windows.before) + max(size, windows.end) + 64 * windows.stride
+            padded = abs(windows.before) + larger(size, windows.end) + 64 * windows.stride
             reaches += [(size + 1) * (count + 1) if windows.adaptive else padded, 2 * windows.span]
         return index_type(filter(None, self.tensors), *reaches).value
 
 
 def _as_any_sample(x: View) -> View:
     """No better aligned than a sample from the middle of a batch would be."""
-    step = x.strides[0] if x.shape[0] > 1 else max(x.strides[0], x.span)
-    return replace(x, misalignment=x.misalignment or step * x.dtype.itemsize % VECTOR_BYTES)
+    step = larger(x.strides[0], x.span) if known(x.shape[0] <= 1) else x.strides[0]
+    alignment = common_factor(VECTOR_BYTES, step * x.dtype.itemsize)
+    return replace(x, misalignment=x.misalignment or alignment % VECTOR_BYTES)
 
 
 def _joined(axes: Sequence[Axis], join: Callable[[Axis, Axis], Axis | None]) -> list[Axis]:
@@ -241,6 +246,33 @@ def divisor(n: int) -> tuple[int, int]:
     """`magic` and `shift` for `over_blocks`."""
     shift = (n - 1).bit_length()
     return -(-(1 << 31 + shift) // n), shift
+
+
+def _reciprocal(n: int, fixed: bool) -> tuple[Number, Number]:
+    """`divisor` as arguments. The shift is one too large, since 0 would be compiled in."""
+    if is_symbolic(n):
+        return Number(Computed(_magic_code, n), tl.constexpr(1)), Number(Computed(_shift_code, n), tl.constexpr(1))
+    magic, shift = divisor(n)
+    return number(magic, fixed), number(shift + 1, fixed)
+
+
+@triton.jit
+def _ceil_log2(n: tl.tensor) -> tl.tensor:
+    """Of a number below 2^31, by bisection."""
+    bits = tl.full((), 0, tl.int64)
+    for i in tl.static_range(5):
+        bits += tl.where((n - 1) >> (bits + (15 >> i)) > 0, 16 >> i, 0)
+    return bits
+
+
+@triton.jit
+def _magic_code(n: tl.tensor) -> tl.tensor:
+    return 2 * tl.cdiv(tl.full((), 1, tl.int64) << (31 + _ceil_log2(n)), n) + 1
+
+
+@triton.jit
+def _shift_code(n: tl.tensor) -> tl.tensor:
+    return 2 * (_ceil_log2(n) + 1) + 1
 
 
 @triton.jit

@@ -57,7 +57,8 @@ def sliding(windows: Windows, patch: int, runs_fit: bool, width: int = 1, shared
 
     If `shared`, taps beyond the run are lent by their owners.
     """
-    return _sliding(windows.kernel, windows.stride, windows.dilation, windows.before, patch, width, shared, runs_fit)
+    geometry = map(int, (windows.kernel, windows.stride, windows.dilation, windows.before))  # these are compiled in
+    return _sliding(*geometry, patch, width, shared, runs_fit)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,93 @@
+"""A plan for symbolic sizes is right at every size that it admits."""
+
+import pytest
+import torch
+from graph_support import N, graph_call, runner
+from support import assert_results, call, channels_last, poisoned, randn
+
+half = torch.half
+
+
+def image(*shape):
+    return channels_last(randn(*shape, dtype=half))
+
+
+# A call as a function of its free size, and the example's size.
+BATCHES = {
+    "rows": (lambda n: call("layer_norm", randn(n, 96), (96,), randn(96), pre_add=randn(n, 96), return_sum=True), 8),
+    "modulated rows": (lambda n: call("rms_norm", randn(2, n, 64), (64,), post_mul=randn(2, 1, 64)), 16),
+    "quantized rows": (lambda n: call("quantized_rms_norm", randn(n, 64), block_size=32), 4),
+    "rotated heads": (lambda n: call("rotary_rms_norm", randn(n, 2, 32), None, randn(n, 1, 32), randn(n, 1, 32)), 4),
+    "split groups": (lambda n: call("group_norm", image(n, 8, 48, 48), 2, randn(8), activation="silu"), 2),
+    "batch norm": (lambda n: call("batch_norm", image(n, 8, 4, 4), randn(8), randn(8).abs()), 4),
+    "max pooling": (lambda n: call("max_pool2d", image(n, 8, 6, 6), 3, 2, 1), 4),
+    "planar averages": (lambda n: call("avg_pool2d", randn(n, 3, 8, 8), 2), 4),
+    "global pooling": (lambda n: call("adaptive_avg_pool2d", image(n, 16, 7, 7), 1), 4),
+    "local response": (lambda n: call("local_response_norm", randn(n, 6, 4, 4), 3), 4),
+    "linear": (lambda n: call("linear", randn(n, 32), randn(16, 32)), 8),
+}
+IMAGES = {
+    "groups": (lambda n: call("group_norm", randn(2, 4, n, 8), 2, randn(4)), 8),
+    "square groups": (lambda n: call("group_norm", randn(1, 4, n + 1, n + 1).double(), 2, randn(4)), 7),
+    "channels-last groups": (lambda n: call("group_norm", image(2, 8, n, 8), 2, randn(8)), 8),
+    "global response": (lambda n: call("global_response_norm", image(2, 8, n, 4)), 8),
+    "over channels": (lambda n: call("channel_layer_norm", randn(2, 8, n, 8), randn(8)), 8),
+    "batch norm": (lambda n: call("batch_norm", randn(2, 3, n, 8), randn(3), randn(3).abs()), 8),
+    "softmax": (lambda n: call("softmax", randn(3, n), 1), 16),
+    "max pooling": (lambda n: call("max_pool2d", randn(1, 2, n, n), 3, 2, 1, return_indices=True), 8),
+    "ceiling": (lambda n: call("avg_pool2d", image(1, 8, n, 6), 2, ceil_mode=True, count_include_pad=False), 8),
+    "padded averages": (lambda n: call("avg_pool2d", randn(1, 2, 4, n), 3, 1, 1), 8),
+    "global pooling": (lambda n: call("adaptive_avg_pool2d", randn(2, 3, n, n), 1), 8),
+    "bins": (lambda n: call("adaptive_avg_pool2d", image(1, 8, n, 9), 3), 9),
+    "global maximum": (lambda n: call("adaptive_max_pool1d", randn(2, 3, n), 1, True), 16),
+    "local response": (lambda n: call("local_response_norm", randn(1, 4, n, 4), 3, region="plane"), 8),
+    "convolution": (lambda n: call("conv2d", image(1, 8, n, 4), image(8, 8, 3, 3), padding=1), 8),
+    "depthwise": (lambda n: call("conv2d", image(1, 8, n, 4), image(8, 1, 3, 3), padding=1, groups=8), 8),
+}
+
+
+def check_at(sizes, make, plan, folder):
+    run = runner(plan, folder)
+    for n in sizes:
+        subject = make(n).copy()
+        request = subject.request()
+        with poisoned():
+            got = run(n, subject)
+        assert_results(got, request.call.reference(torch.float64), request.arguments)
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_graph_launches_an_eager_calls_kernels_at_any_batch(name, tmp_path):
+    make, example = BATCHES[name]
+    plan = graph_call(make, example).for_graph()
+    assert all(guard.subs(N, 1000) for guard in plan.guards)
+    assert not all(guard.subs(N, 2**31) for guard in plan.guards), "32-bit offsets need a guard"
+    check_at((1, 2 * example + 1), make, plan, tmp_path)
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_a_package_takes_any_image(name, tmp_path):
+    make, example = IMAGES[name]
+    plan = graph_call(make, example).for_package()
+    assert not plan.guards and all("tl.int32" not in each.kernel.preamble + each.kernel.body for each in plan.calls[:1])
+    check_at((1, 5, 37), make, plan, tmp_path)
+
+
+def test_a_declared_bound_gives_a_package_one_launch_and_narrow_offsets(tmp_path):
+    make, example = IMAGES["softmax"]
+    plan = graph_call(make, example, most=300).for_package()
+    [(kernel, _, _)] = plan.calls
+    assert kernel.name == "tritonops_norm_resident" and "tl.int64" not in kernel.body
+    check_at((1, 17, 300), make, plan, tmp_path)
+
+
+def test_a_graph_keeps_the_op_where_the_example_chose_by_the_free_size():
+    assert graph_call(*IMAGES["softmax"]).for_graph() is None
+
+
+def test_a_package_that_cannot_serve_its_range_names_what_to_declare():
+    def make(n):
+        return call("rotary_rms_norm", randn(2, 2 * n), None, randn(2 * n), randn(2 * n))
+
+    with pytest.raises(RuntimeError, match=r"rotary_rms_norm .* needs .*input.shape\[1\].*torch.export.Dim"):
+        graph_call(make, 8).for_package()

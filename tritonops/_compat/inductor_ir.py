@@ -1,0 +1,181 @@
+"""Inductor's intermediate representation: its tensors, and a node that launches Triton kernels.
+
+Its node for users' kernels will not do. That one compiles each kernel once more to guess what it writes, widens floats,
+and uses the slow launcher. This one defines a kernel as Inductor defines its own templates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.codegen.common import TensorArg
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.codegen.triton_utils import is_unaligned_buffer
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.triton_heuristics import FixedGrid
+from torch._inductor.virtualized import V
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import Max
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from .flat import Kernel, KernelCall, Placement, Size, SizeRange
+
+Box = ir.TensorBox  # a tensor of the graph
+without_tracing = _disable_current_modes
+
+
+def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
+    lowering.register_lowering(overload, type_promotion_kind=None)(lower)
+
+
+def call_opaquely(overload: Any, fields: Sequence[Any]) -> Any:
+    """Through the dispatcher, as Inductor calls an op that it does not know."""
+    return lowering.fallback_handler(overload)(*fields)
+
+
+def current_graph() -> object:
+    return V.graph
+
+
+def is_packaging() -> bool:
+    return bool(V.graph.aot_mode)
+
+
+def disable_cuda_graphs(reason: str) -> None:
+    V.graph.disable_cudagraphs_reason = reason
+
+
+def in_memory(box: Box) -> Box:
+    """The tensor as a buffer or a strided view of one, with the layout that Inductor likes best made final."""
+    node = ir.ExternKernel.realize_input(box)
+    ir.as_storage_and_layout(node, freeze=True)
+    return node if isinstance(node, Box) else Box(node)
+
+
+def copied(box: Box) -> Box:
+    return in_memory(ir.ExternKernel.copy_input(box))
+
+
+def write_back(original: Box, written: Box) -> None:
+    """For a destination of which `in_memory` had to make a copy."""
+    if original.get_name() != written.get_name():
+        lowering.mutate_to(original, written)
+
+
+def empty(shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype, device: torch.device) -> Box:
+    return lowering.empty_strided(list(shape), list(strides), dtype=dtype, device=device)
+
+
+def placement(box: Box) -> Placement:
+    layout = box.get_layout()
+    is_aligned = not is_unaligned_buffer(TensorArg("", box.get_name(), layout.dtype))
+    shape, strides = (tuple(map(simplified, sizes)) for sizes in (layout.size, layout.stride))
+    return Placement(layout.dtype, shape, strides, simplified(layout.offset), is_aligned)
+
+
+def owners(name: str) -> set[str]:
+    """The buffer of this name, and those whose memory it is a part of."""
+    buffer = V.graph.try_get_buffer(name)
+    aliased = buffer.get_inputs_that_alias_output() if isinstance(buffer, ir.Buffer) else ()
+    return {name}.union(*map(owners, aliased))
+
+
+def simplified(size: Size) -> Size:
+    """Less the `max(1, n)` with which torch keeps the strides of empty tensors positive."""
+    size = V.graph.sizevars.simplify(sympy.sympify(size))
+    size = size.replace(
+        lambda part: isinstance(part, Max) and part.args[0] == 1 and len(part.args) == 2, lambda part: part.args[1]
+    )
+    return int(size) if size.is_Integer else size
+
+
+def range_of(size: sympy.Expr) -> SizeRange:
+    environment = V.graph.sizevars.shape_env
+    example = size.xreplace(getattr(environment, "backed_var_to_val", None) or environment.var_to_val)
+    ranges = {symbol: environment.var_to_range[symbol] for symbol in size.free_symbols}
+    # torch reasons as if a size were at least 2, but a package is given 1 too.
+    ranges |= {symbol: ValueRanges(1, each.upper) for symbol, each in ranges.items() if each.lower == 2}
+    found = bound_sympy(size, ranges)
+    most = int(found.upper) if found.upper < 2**62 else None
+    return SizeRange(int(example) if example.is_Integer else None, int(max(found.lower, 1)), most)
+
+
+def guard(condition: sympy.Basic) -> None:
+    """The graph runs only while this holds, as it does for the example."""
+    V.graph.sizevars.shape_env.evaluate_expr(condition)
+
+
+class Launches(ir.ExternKernel):
+    """Kernel calls that run one after another, on tensors that are `in_memory`."""
+
+    def __init__(self, calls: Sequence[KernelCall], tensors: Mapping[str, Box], written: Sequence[str]) -> None:
+        self._calls = calls
+        self._tensors = {name: self.unwrap_storage_for_input(box) for name, box in tensors.items()}
+        self._device = next(iter(tensors.values())).get_device_or_error()
+        sizes = [n for call in calls for n in (*call.arguments, *call.grid) if isinstance(n, sympy.Expr)]
+        super().__init__(None, ir.NoneLayout(device=self._device), list(self._tensors.values()), sizes)
+        buffers = {tensors[name].get_name(): tensors[name] for name in written}.values()
+        self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=self._device), box, self) for box in buffers]
+        V.graph.register_operation(self)
+
+    def get_outputs(self) -> list[ir.Buffer]:
+        return list(self.mutation_outputs)
+
+    def get_device(self) -> torch.device:
+        return self._device
+
+    def get_unbacked_symbol_defs(self) -> Any:
+        return ir.OrderedSet()
+
+    def codegen(self, wrapper: Any) -> None:
+        for kernel, arguments, grid in self._calls:
+            name, triton_meta = self._define(wrapper, kernel)
+            values = [
+                self._tensors[each] if isinstance(each, str) else sympy.sympify(each) for each in (*arguments, *grid)
+            ]
+            self.codegen_comment(wrapper, name)
+            wrapper.generate_kernel_call(
+                name,
+                [each.codegen_reference() if isinstance(each, ir.IRNode) else each for each in values],
+                arg_types=[each.get_dtype() if isinstance(each, ir.IRNode) else type(each) for each in values],
+                raw_args=values,
+                raw_keys=[*kernel.signature, "", "", ""],
+                triton_meta=triton_meta,
+                inductor_meta=FixedGrid.setup_grid_as_args(),
+                device=self._device,
+            )
+
+    def _define(self, wrapper: Any, kernel: Kernel) -> tuple[str, dict[str, Any]]:
+        options, parameters = dict(kernel.options), list(kernel.signature)
+        triton_meta: dict[str, Any] = {
+            "signature": dict(kernel.signature),
+            "device": DeviceProperties.create(self._device),
+            "constants": {},
+            "configs": [{(parameters.index(name),): [["tt.divisibility", 16]] for name in kernel.aligned}],
+            **{option: options[option] for option in ("enable_fp_fusion", "launch_pdl") if option in options},
+            "backend_options": {option: options[option] for option in ("maxnreg",) if option in options},
+        }
+        names, key = wrapper.src_to_kernel, repr((kernel, self._device))
+        if key not in names:
+            name = names[key] = f"{kernel.name}_{wrapper.next_kernel_suffix()}"
+            inductor_meta = TritonKernel.inductor_meta_common() | FixedGrid.setup_grid_as_args()
+            inductor_meta |= {"kernel_name": name, "assert_indirect_indexing": options.get("debug", False)}
+            lines = [
+                f"async_compile.triton({name!r}, '''",
+                TritonKernel.gen_common_triton_imports(),
+                kernel.preamble,
+                "",
+                "@triton_heuristics.template(",
+                f"    num_stages={options['num_stages']}, num_warps={options['num_warps']}, filename=__file__,",
+                f"    triton_meta={triton_meta!r},",
+                f"    inductor_meta={inductor_meta!r},",
+                ")",
+                kernel.definition(name),
+                f"''', device_str={self._device.type!r})",
+            ]
+            wrapper.define_kernel(name, "\n".join(lines) + "\n", "# A kernel of tritonops")
+        return names[key], triton_meta

@@ -1,0 +1,1 @@
+"""Makes Inductor launch our kernels itself, as it does its own."""
