@@ -63,7 +63,6 @@ def runs(function, inputs):
 
 
 def through_backend(program, is_dynamic, options):
-    torch.compiler.reset()
     backend, eager = tritonops.Backend(compiler="eager", **options), program.function()
     run = torch.compile(program.function(), backend=backend, dynamic=is_dynamic)
     agrees(program, run, eager)
@@ -96,13 +95,13 @@ def through_export(program, is_dynamic, options):
     return report
 
 
-def check(seed):
-    """The reports of both routes."""
+def check(seed, routes=(through_backend, through_export)):
+    """The report of each route."""
     program, rng = generate(seed), random.Random(-seed)
     is_dynamic, options = rng.random() < 0.1, {"replace": "gains" if rng.random() < 0.2 else "all"}
     options["skip"] = rng.choice([("batch_norm",), ("max_pool2d", "layer_norm"), *[()] * 10])
     reports = []
-    for route in (through_backend, through_export):
+    for route in routes:
         try:
             reports.append(route(program, is_dynamic, options))
         except Exception as error:

@@ -153,6 +153,7 @@ def test_a_layout_does_not_show_through_aliasing(norm):
         (lambda x: F.instance_norm(x).relu(), ["instance_norm + relu"]),
         (lambda x: F.max_pool2d(x, 2).relu(), ["max_pool2d + relu"]),
         (lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1), ["rms_norm"]),
+        (lambda x: F.max_pool2d(F.rms_norm(x, (6,)), 2), ["rms_norm", "max_pool2d"]),
         (written_through_flatten(F.instance_norm), ["instance_norm"]),
         (written_through_flatten(lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)), []),
     ],

@@ -65,6 +65,7 @@ def test_a_rewritten_classifier_keeps_a_free_image_size():
         agree(onnx(x)[0], model(x))
 
 
+@pytest.mark.exhaustive
 def test_pools_and_norms_keep_a_free_image_size():
     def function(x):
         return [

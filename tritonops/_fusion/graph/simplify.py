@@ -16,6 +16,7 @@ from .memory import Memory
 from .metadata import equals, is_float_tensor, is_tensor, same_shape, same_sizes, value
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout")
+_STEPS = ("add", "mul", "addcmul", *calls.NORMS, *calls.POOLS, *calls.CONVOLUTIONS, *calls.PLAIN_ACTIVATIONS)
 _ASSERTION = NOTE + "assertion"
 
 
@@ -103,8 +104,13 @@ def _earliest_like(tensor: Node, known: dict[Node, Node]) -> Node:
 
 def _drop_factors_of_one(graph: Graph) -> None:
     """diffusers divides each block's sum by a scale that is nearly always 1. Adding 0 has to stay: -0 + 0 is 0."""
+
+    def is_step(node: Node) -> bool:
+        """Elsewhere the factor parts no pattern, and dropping it would only change what Inductor recomputes."""
+        return is_float_tensor(node) and (name_of(node) in _STEPS or calls.own_op(node) is not None)
+
     pairs = {node: calls.operands(node, "div") or calls.operands(node, "mul") for node in graph.nodes}
-    found = [node for node, pair in pairs.items() if pair and is_float_tensor(pair[0]) and equals(pair[1], 1)]
+    found = [node for node, pair in pairs.items() if pair and is_step(pair[0]) and equals(pair[1], 1)]
     if not found:
         return
     memory = Memory(graph)

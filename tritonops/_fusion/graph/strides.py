@@ -11,6 +11,7 @@ So what leads up to a node whose *values* depend on a layout is *pinned*, and is
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -70,8 +71,8 @@ class Strides:
             return
         memory = Memory(self._graph)
         seen = self._seen(memory)
-        varying = self._trials if len(self._trials) > 1 else []
-        trials = [{node: spec for node, spec in trial.items() if node.op == "placeholder"} for trial in varying]
+        early = self._too_late_to_mend(seen, memory)
+        trials = self._new_trials()
         for node in list(self._graph.nodes):
             has_loose_operand = not self._loose.isdisjoint(node.all_input_nodes)
             if has_loose_operand and results(node) and not layouts.is_always_contiguous(node):
@@ -80,8 +81,10 @@ class Strides:
                     node.target = "reshape" if node.op == "call_method" else aten.reshape.default
             for trial in trials:
                 layouts.replay(node, trial, memory.effects[node].is_opaque)
-            if node in self._loose and node in seen and is_tensor(node) and self._allocates(node, memory):
-                self._put_back(node, self._restored(node, trials), memory, trials)
+            if node in early:
+                self._put_back(node, min(node.users), trials)
+            elif node in self._loose and node in seen and is_tensor(node) and self._allocates(node, memory):
+                self._put_back(node, min(user for user in node.users if self._minds(user, memory)), trials)
 
     def _allocates(self, node: Node, memory: Memory) -> bool:
         """Whether no tensor that is still in use shares its memory in a way that can show."""
@@ -101,42 +104,72 @@ class Strides:
                 seen.update(memory.sources(node))
         return seen
 
-    def _restored(self, node: Node, trials: list[Trial]) -> Operand:
+    def _minds(self, user: Node, memory: Memory) -> bool:
+        """Whether it sees the strides or keeps a view. Any other user has only read values."""
+        if user not in memory.effects:  # it restores another tensor, in the layout of this one
+            return False
+        return self._sees_strides(user, memory) or bool(memory.effects[user].shares or memory.effects[user].writes)
+
+    def _put_back(self, node: Node, user: Node, trials: list[Trial]) -> None:
+        """From this user on."""
+        model = self._model_for(node, trials)
+        if model is node:
+            return
         original = self._originals.get(node, node)
         example = self._trials[0].get(original) if self._trials else None
-        wanted = [telling_strides(trial.get(original)) for trial in self._trials]
-        if len(set(wanted)) > 1:
-            # The layout follows that of the program's inputs, so it has to be taken from a tensor that does the same.
-            def agreement(other: Node) -> int:
-                found = [telling_strides(trial.get(other)) for trial in trials]
-                return sum(map(operator.eq, found, wanted)) if found[0] == wanted[0] and same_shape(other, node) else 0
-
-            model = node
-            if agreement(node) < len(wanted):
-                model = max((node, *itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS)), key=agreement)
-            if agreement(model) > wanted.count(wanted[0]):
-                return node if model is node else _laid_out_like(model, node)
-        return _dense_in(layouts.order_of(example) if isinstance(example, Spec) else example_order(node), node)
-
-    def _put_back(self, node: Node, restored: Operand, memory: Memory, trials: list[Trial]) -> None:
-        """In front of the first user that minds the layout or keeps a view. Those before it have only read values."""
-        if restored is node:
-            return
-
-        def minds(user: Node) -> bool:
-            if user not in memory.effects:  # it restores another tensor, in the layout of this one
-                return False
-            return bool(self._sees_strides(user, memory) or memory.effects[user].shares or memory.effects[user].writes)
-
+        order = layouts.order_of(example) if isinstance(example, Spec) else example_order(node)
         made: dict[Operand, Node] = {}
-        with self._graph.inserting_before(min(filter(minds, node.users))):
-            copy = emit(restored, node, made)
+        with self._graph.inserting_before(user):
+            copy = emit(_dense_in(order, node) if model is None else _laid_out_like(model, node), node, made)
         hand_over(node, copy)
         for trial in trials:
             for new in made.values():
                 layouts.replay(new, trial)
-        if not self._are_guarded and self._originals.get(node, node) not in self._independent:
+        if not self._are_guarded and original not in self._independent:
             self._loose.add(copy)
+
+    # What follows is for exported programs, where a tensor's original layout may follow that of the inputs.
+
+    def _new_trials(self) -> list[Trial]:
+        """To replay the changed graph in."""
+        varying = self._trials if len(self._trials) > 1 else []
+        return [{node: spec for node, spec in trial.items() if node.op == "placeholder"} for trial in varying]
+
+    def _wanted(self, node: Node) -> list[tuple[int, ...] | None]:
+        return [telling_strides(trial.get(self._originals.get(node, node))) for trial in self._trials]
+
+    def _agreement(self, model: Node, node: Node, trials: list[Trial]) -> int:
+        """In how many trials `model` lies as `node` is to. None count unless it does so in the example."""
+        found, wanted = [telling_strides(trial.get(model)) for trial in trials], self._wanted(node)
+        return sum(map(operator.eq, found, wanted)) if found[0] == wanted[0] and same_shape(model, node) else 0
+
+    def _model_for(self, node: Node, trials: list[Trial]) -> Node | None:
+        """A tensor whose layout follows the inputs as that of `node` did, perhaps itself. None for a fixed layout."""
+        wanted = self._wanted(node)
+        if len(set(wanted)) < 2:
+            return None
+        agreement = functools.partial(self._agreement, node=node, trials=trials)
+        if agreement(node) == len(wanted):
+            return node
+        model = max((node, *itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS)), key=agreement)
+        return model if agreement(model) > wanted.count(wanted[0]) else None
+
+    def _too_late_to_mend(self, seen: set[Node], memory: Memory) -> set[Node]:
+        """The replacements that have to be restored at once, since what they lead to has no model for its layout."""
+        if not (trials := self._new_trials()):
+            return set()
+        for node, trial in itertools.product(self._graph.nodes, trials):
+            layouts.replay(node, trial, memory.effects[node].is_opaque)
+        lost = set[Node]()
+        for node in reversed(self._graph.nodes):
+            if node in seen and len(set(self._wanted(node))) > 1:
+                model = self._model_for(node, trials)
+                if model is None or self._agreement(model, node, trials) < len(trials):
+                    lost.add(node)
+            if node in lost and self._originals.get(node, node) not in self._independent:
+                lost.update(node.all_input_nodes)
+        replaced = (node for node in lost & self._replacements if is_tensor(node) and node.users)
+        return {node for node in replaced if self._agreement(node, node, trials) < len(trials)}
 
 
 def is_dense(node: Node) -> bool:
