@@ -99,7 +99,7 @@ def test_a_view_as_a_dtype(fused):
 
 def test_a_rotation_by_numbers(fused):
     def function(x):
-        y = F.rms_norm(x, (6,))
+        y = F.rms_norm(x, (6,)).transpose(1, 2)
         return y * 0.6 + torch.cat((-y[..., 3:], y[..., :3]), -1) * 0.8
 
     assert fused(function, randn(*IMAGE)) == ["rms_norm"]

@@ -148,7 +148,7 @@ class Match:
         """
         dtypes = [results(node)[0].dtype for node in self.replaced]
         is_uniform = all(x.dtype == dtypes[0] for node in (self.input, *self.members) for x in results(node)[:1])
-        call = self.call(out_dtype=None if follows_autocast and is_uniform else dtypes[0])
+        call = self.call(out_dtype=self.arguments.get("out_dtype") if follows_autocast and is_uniform else dtypes[0])
         count = len(self.replaced)
         made: list[Operand] = [derive(operator.getitem, call, i) for i in range(count)] if self.extras else [call]
         for result, dtype in zip(made, dtypes, strict=True):

@@ -73,7 +73,7 @@ def _swish(match: Match) -> Match | None:
     if len(y.users) != 2 or not match.takes("activation"):
         return None
     gate, product = sorted(y.users)
-    if name_of(gate) != "sigmoid" or calls.sole_user(gate) is not product:
+    if name_of(gate) != "sigmoid" or argument(gate, 0) is not y or calls.sole_user(gate) is not product:
         return None
     is_one = calls.other_operand(product, "mul", y) is gate
     return match.having(gate).after(product, "silu", activation="silu") if is_one else None

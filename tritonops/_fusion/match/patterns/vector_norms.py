@@ -28,7 +28,9 @@ def by_vector_norm(norm: Node) -> Match | None:
 def _normalize(norm: Node, p: float | Node, dims: list[int]) -> Match | None:
     """`x / x.norm(p, dims, keepdim=True).clamp_min(eps)`, which is also how `F.normalize` is exported."""
     x, floored = norm.args[0], sole_user(norm)
-    if floored is None or name_of(floored) not in ("clamp_min", "clamp") or argument(floored, 2, "max") is not None:
+    if floored is None or name_of(floored) not in ("clamp_min", "clamp"):
+        return None
+    if argument(floored, 0) is not norm or argument(floored, 2, "max") is not None:
         return None
     spread, eps = sole_user(floored), argument(floored, 1, "min")
     divisor = spread if spread is not None and calls.operands(spread, "expand_as") == (floored, x) else floored
