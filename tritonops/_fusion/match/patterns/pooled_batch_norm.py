@@ -23,21 +23,23 @@ def batch_norm(pool: Match) -> Iterator[Match]:
     if (norm := _inference_batch_norm(pool)) is None:
         return
     x, given, dtype = norm.input, norm.arguments, accumulating(norm.input)
-
-    def by_channel(vector: Operand) -> Operand:
-        return per_channel(vector, value(x).dim())
-
-    scale: Operand = derive(
-        aten.rsqrt.default, derive(aten.add.Tensor, cast(given["running_var"], dtype), given["eps"])
-    )
-    scale = operands.combined(aten.mul.Tensor, norm, given["weight"], scale)
-    centre = by_channel(derive(aten.neg.default, cast(given["running_mean"], dtype)))
-    bias = None if given["bias"] is None else by_channel(given["bias"])
-    match = pool.before(norm.anchor, "batch_norm", input=x, pre_bias=centre, pre_mul=by_channel(scale), pre_add=bias)
-    yield from as_loaded(match)
+    rstd = derive(aten.rsqrt.default, derive(aten.add.Tensor, cast(given["running_var"], dtype), given["eps"]))
+    scale = operands.combined(aten.mul.Tensor, norm, given["weight"], rstd)
+    centre = derive(aten.neg.default, cast(given["running_mean"], dtype))
+    bias = None if given["bias"] is None else per_channel(given["bias"], value(x).dim())
+    match = pool.before(norm.anchor, "batch_norm", input=x, pre_add=bias)
+    yield from as_loaded(_centred(match, centre, scale))
     if is_bias(x):  # a convolution promises no order for its sum, so its bias may meet the mean first
         convolution, term = x.args
-        yield match.having(x, input=convolution, pre_bias=operands.combined(aten.add.Tensor, norm, term, centre))
+        centre = operands.combined(aten.add.Tensor, norm, derive(aten.flatten.using_ints, term), centre)
+        yield _centred(match.having(x, input=convolution), centre, scale)
+
+
+def _centred(match: Match, centre: Operand, scale: Operand) -> Match:
+    """The two vectors are rows of one tensor, so that Inductor computes them in one launch."""
+    both, rank = derive(aten.stack.default, [centre, scale]), value(match.input).dim()
+    pre_bias, pre_mul = (per_channel(derive(aten.select.int, both, 0, row), rank) for row in (0, 1))
+    return match.having(pre_bias=pre_bias, pre_mul=pre_mul)
 
 
 def _inference_batch_norm(pool: Match) -> Match | None:
