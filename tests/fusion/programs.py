@@ -64,7 +64,8 @@ ASIDES = [
 ]  # fmt: skip
 INPUTS = ("x", "r", "far", "row", "centre", "c", "w", "v", "p", "k")
 BATCHED = INPUTS[:4]
-DTYPES = [torch.float32] * 6 + [torch.bfloat16, torch.float16, torch.float64]
+# On CUDA, the layout of a float64 convolution depends on the library behind it, and tracing cannot foresee it.
+DTYPES = [torch.float32] * 6 + [torch.bfloat16, torch.float16, torch.float64 if DEVICE == "cpu" else torch.float32]
 LAYOUTS = {
     "contiguous": lambda x: x,
     "channels-last": lambda x: x.contiguous(memory_format=torch.channels_last),

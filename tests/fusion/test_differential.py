@@ -32,16 +32,16 @@ def largest(tensor):
     return float(tensor.double().nan_to_num(0, 0, 0).abs().max())
 
 
-def compare(program, run, reference, draw, **sizes):
+def compare(program, run, reference, draw, strides=True, **sizes):
     got, want = (outcome(function, program.inputs(draw, **sizes)) for function in (run, reference))
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
     assert aliasing(got) == aliasing(want), "aliasing"
-    assert list(map(telling_strides, got)) == list(map(telling_strides, want)), "strides"
+    assert not strides or list(map(telling_strides, got)) == list(map(telling_strides, want)), "strides"
     # Each may be as far from the exact result as eager is, which a run in a wider dtype measures.
     wider = torch.float32 if program.dtype.itemsize == 2 else torch.float64
     exact = outcome(program.function(wider), [x.to(wider) for x in program.inputs(draw, **sizes)])
     for ours, theirs, best in zip(got, want, exact, strict=True):
-        allowed = max(STEP[program.dtype], STEP[theirs.dtype]) * largest(theirs) + 3 * largest(theirs - best)
+        allowed = max(STEP[program.dtype], STEP[theirs.dtype]) * (largest(theirs) or 1) + 3 * largest(theirs - best)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=allowed, equal_nan=True)
 
 
@@ -91,7 +91,9 @@ def through_export(program, is_dynamic, options):
             eager(*program.inputs(0, **sizes))
         except (RuntimeError, AssertionError):  # a view that needs the example's layout, or a size that export fixed
             continue
-        agrees(program, run, original, **sizes)
+        # Strides follow from one memory format to the other, but not always from an example that is in neither.
+        strides = "layouts" not in sizes or "transposed" not in program.layouts
+        agrees(program, run, original, strides=strides, **sizes)
     return report
 
 

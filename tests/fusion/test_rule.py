@@ -67,6 +67,17 @@ def test_batch_norm_is_taken_only_with_a_pool():
     assert decide(stem(nn.MaxPool2d(3, 2, 1)), x) == (["batch_norm + relu + max_pool2d"], [])
 
 
+def test_a_step_in_place_is_repeated_for_a_pool():
+    """As in a squeeze-and-excitation block. The write goes to the norm's result, which the pool does not read."""
+    front, back = layers(nn.Conv2d(96, 96, 1, bias=False), nn.BatchNorm2d(96)), layers(nn.Conv2d(96, 96, 1))
+
+    def excited(x):
+        y = F.silu(front(x), inplace=True)
+        return back(y * back(y.mean((2, 3), keepdim=True)).sigmoid())
+
+    assert decide(excited, image(16, 96, 56, 56))[0] == ["batch_norm + silu + adaptive_avg_pool2d"]
+
+
 def test_what_freezing_folds_is_left():
     model, x = stem(nn.MaxPool2d(3, 2, 1)), image(16, 8, 112, 112)
     with torch._inductor.config.patch(freezing=True):

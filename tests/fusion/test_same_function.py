@@ -174,6 +174,14 @@ def test_the_strides_of_single_cells_decide_a_later_layout(fused):
     assert through_export(function, [x])[0](x)[1].stride() == function(x)[1].stride()
 
 
+def test_eagers_layout_counts_where_tracing_gives_another(fused):
+    def function(x):
+        rows = ln(x.mean((2, 3))[..., None, None].permute(0, 2, 3, 1))
+        return F.interpolate(rows.permute(0, 3, 1, 2), size=(6, 6)), F.group_norm(x, 2)
+
+    assert len(fused(function, channels_last(randn(*IMAGE)))) == 3
+
+
 def test_an_exported_program_follows_the_autocast_around_it():
     def function(x, w):
         return F.max_pool2d(F.conv2d(x, w), 2).relu()
@@ -233,6 +241,7 @@ def test_two_factors_are_not_multiplied_first(fused):
     [
         (lambda x: F.max_pool2d(x.relu().bfloat16().float(), 2), ["max_pool2d"]),
         (lambda x: F.avg_pool2d((x * x[:1, :, :1, :1]).half().float(), 2), ["avg_pool2d"]),
+        (lambda x: ln(x.bfloat16().float()).bfloat16().float(), ["layer_norm"]),
         (lambda x: ln(x) * (1 + x[0, 0, 0].bfloat16()), ["layer_norm"]),
         (lambda x: ln(x.double() + 1e9).float(), ["layer_norm"]),
     ],

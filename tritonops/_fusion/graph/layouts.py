@@ -11,7 +11,7 @@ from ..._core.geometry import channels_last_order, dense_strides
 from . import calls
 from .calls import name_of
 from .memory import Memory
-from .metadata import is_float_tensor, is_tensor, results, value
+from .metadata import example_sizes, example_strides, is_float_tensor, is_tensor, results, value
 from .probe import Spec, describe, observe
 
 _ALWAYS_CONTIGUOUS = ("layer_norm", "instance_norm", "linear", "mm", "bmm")
@@ -104,11 +104,15 @@ def replay(node: Node, trial: Trial, is_opaque: bool = False) -> bool:
 
 def is_traced_otherwise(node: Node) -> bool:
     """Whether it is one of the ops whose fake kernel may give another layout than the real one."""
+    if name_of(node) == "layer_norm" and is_tensor(node):  # it may keep its input's strides in dims of size 1
+        return tuple(example_strides(node)) != dense_strides(example_sizes(node))
     return name_of(node) in _TRACED_OTHERWISE and is_tensor(node) and value(node).device.type == "cpu"
 
 
 def _as_in_eager(node: Node, result: Spec, trial: Trial) -> Spec:
     """On the CPU, each of those ops is channels-last on a channels-last image or volume, and otherwise contiguous."""
+    if is_always_contiguous(node):
+        return _dense(result, is_channels_last=False)
     if not is_traced_otherwise(node) or not isinstance(source := trial[calls.argument(node, 0)], Spec):
         return result
     rank = len(source.shape)

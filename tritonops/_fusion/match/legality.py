@@ -7,8 +7,9 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
+from ..graph import calls
 from ..graph.memory import Memory
-from ..graph.metadata import holds, is_float_tensor, results, value
+from ..graph.metadata import Operand, holds, is_float_tensor, results, value
 from ..graph.strides import is_dense
 from .match import Declined, Match
 
@@ -39,15 +40,18 @@ def _can_run_last(match: Match) -> bool:
 
 
 def _reads_the_same(match: Match, memory: Memory) -> bool:
-    """Whether all that a member read is unchanged when the op runs, and was so since another member computed it."""
+    """Whether each member read what the one before it computed, and the op finds its operands as they were read."""
     if memory.has_opaque_node(min(match.members), match.last):
         return False
     for member in match.members:
-        if memory.effects[member].is_opaque or (memory.effects[member].writes and member in match.staying):
+        if memory.effects[member].is_opaque:
             return False
         for operand in member.all_input_nodes:
-            since = operand if operand in match.members else member
-            if not match.removed.issuperset(memory.writers(operand, since, match.last)):
+            is_computed = operand in match.members
+            writers = memory.writers(operand, operand, member) if is_computed else []
+            if operand in match.operands or not is_computed:
+                writers += memory.writers(operand, member.prev, match.last)
+            if not match.removed.issuperset(writers):
                 return False
     return True
 
@@ -66,7 +70,7 @@ def _keeps_precision(match: Match, memory: Memory) -> bool:
     That may spare a rounding to the dtype of the input or of the result. A rounding to anything narrower is one that
     the model asked for, and arithmetic in anything wider would be lost.
     """
-    inputs = [value(launch.input).dtype for launch in match.launches]
+    inputs = [_input_dtype(launch.input, match) for launch in match.launches]
     ends = [*inputs, *(result.dtype for node in match.replaced for result in results(node)[:1])]
     steps = [member for member in match.members if is_float_tensor(member) and not memory.effects[member].is_view]
     if not all(any(holds(value(step).dtype, end) for end in ends) for step in steps):
@@ -75,3 +79,10 @@ def _keeps_precision(match: Match, memory: Memory) -> bool:
         return True
     tensors = (result for node in (*match.members, *match.operands) for result in results(node))
     return all(tensor.dtype not in (torch.float64, torch.complex128) for tensor in tensors)
+
+
+def _input_dtype(x: Operand, match: Match) -> torch.dtype:
+    """Behind `.bfloat16().float()` the model works in float32, even if the op reads the rounded tensor."""
+    if isinstance(x, Node) and calls.narrowed(x) and all(map(calls.widened, match.members.intersection(x.users))):
+        return torch.float32
+    return value(x).dtype
