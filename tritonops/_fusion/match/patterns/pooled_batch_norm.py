@@ -25,7 +25,7 @@ def batch_norm(pool: Match) -> Iterator[Match]:
     x, given, dtype = norm.input, norm.arguments, accumulating(norm.input)
     rstd = derive(aten.rsqrt.default, derive(aten.add.Tensor, cast(given["running_var"], dtype), given["eps"]))
     scale = operands.combined(aten.mul.Tensor, norm, given["weight"], rstd)
-    centre = derive(aten.neg.default, cast(given["running_mean"], dtype))
+    centre: Operand = derive(aten.neg.default, cast(given["running_mean"], dtype))
     bias = None if given["bias"] is None else per_channel(given["bias"], value(x).dim())
     match = pool.before(norm.anchor, "batch_norm", input=x, pre_add=bias)
     yield from as_loaded(_centred(match, centre, scale))
