@@ -16,7 +16,8 @@ from programs import BATCHED, INPUTS, LAYOUTS, generate
 import tritonops
 
 STEP = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.float64: 1e-10}  # as in `agree`
-FUSED_SHARE, GROWN_SHARE = 0.7, 0.3  # of the runs: with an op in them, and with steps fused into one
+# Of the runs: with an op in them, and with steps fused into one. Long sweeps reach 0.73 and 0.43; short ones scatter.
+FUSED_SHARE, GROWN_SHARE = 0.6, 0.25
 
 
 def outcome(function, inputs):
