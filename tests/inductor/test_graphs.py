@@ -135,10 +135,11 @@ def test_no_graph_outlives_its_table_in_memory_or_on_disk(cache_dir):  # noqa: F
 
     assert compiled(function, x)[1] == ["tritonops_norm_resident"]
     fast = torch.compile(function)
-    before = fast(x)
+    fast(x)
     store.add(request.target.name, [entry_for(request, split)])
     plans.clear()
-    assert torch.equal(fast(x), function(x)) and not torch.equal(fast(x), before)
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="Detected recompile"):
+        fast(x)
     assert compiled(function, x)[1][0] == "tritonops_partial_moments"
 
 

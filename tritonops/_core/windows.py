@@ -107,14 +107,14 @@ class Windows:
     @property
     def is_elastic(self) -> bool:
         """Whether the windows' length follows from the input's. Each then has at least `kernel - 1` taps in it."""
-        return self.adaptive or (self.is_whole and not known(self.size <= 1))
+        return self.adaptive or (self.is_global and not known(self.size <= 1))
 
     @property
     def is_identity(self) -> bool:
         return all(map(known, (self.kernel == 1, self.count == self.size, self.end == self.size, self.before == 0)))
 
     @property
-    def is_whole(self) -> bool:
+    def is_global(self) -> bool:
         """One window that is exactly the input."""
         return all(map(known, (self.count == 1, self.kernel == self.size, self.end == self.size, self.before == 0)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -11,6 +11,8 @@ import triton.language as tl
 from ..._core.geometry import View
 from ..._core.symbolic import assume, common_factor, is_symbolic, known
 from .space import Dim, collapse
+
+Constant: TypeAlias = tl.constexpr  # in a kernel's arguments: compiled in
 
 _INT32_REACH = 2**31 - 2**22  # leaves room for the lanes past the end of the last tile
 
@@ -85,7 +87,7 @@ def index_type(views: Iterable[View], *reaches: int) -> tl.constexpr:
 
 
 @triton.jit
-def whole(n: Number, INDEX: tl.constexpr) -> tl.tensor:
+def decode(n: Number, INDEX: tl.constexpr) -> tl.tensor:
     return tl.cast(n.code >> 1, INDEX) * n.unit
 
 
@@ -110,6 +112,6 @@ def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 def offset(index: tl.tensor, along: tl.tuple) -> tl.tensor:
     total = tl.full((), 0, index.dtype)
     for i in tl.static_range(len(along) - 1):
-        index, digit = divide(index, whole(along[i].size, index.dtype))
-        total = digit * whole(along[i].stride, index.dtype) + total
-    return index * whole(along[len(along) - 1].stride, index.dtype) + total
+        index, digit = divide(index, decode(along[i].size, index.dtype))
+        total = digit * decode(along[i].stride, index.dtype) + total
+    return index * decode(along[len(along) - 1].stride, index.dtype) + total

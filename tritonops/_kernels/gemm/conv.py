@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..._core.geometry import View
 from ..._core.symbolic import known
-from ..common.axes import Step, constants, dim_of, divide, number, offset, steps, stride_of, whole, within
+from ..common.axes import Step, constants, decode, dim_of, divide, number, offset, steps, stride_of, within
 from ..common.space import Dim
 
 
@@ -133,15 +133,15 @@ class Window(NamedTuple):
 @triton.jit
 def corner(pixel: tl.tensor, window: Window) -> tl.tuple:
     """The offset, row and column of each output pixel's first tap, which may lie in the padding."""
-    rest, column = divide(pixel, whole(window.width.outputs, pixel.dtype))
-    image, row = divide(rest, whole(window.height.outputs, pixel.dtype))
+    rest, column = divide(pixel, decode(window.width.outputs, pixel.dtype))
+    image, row = divide(rest, decode(window.height.outputs, pixel.dtype))
     top = row * window.height.STRIDE - window.height.BEFORE
     left = column * window.width.STRIDE - window.width.BEFORE
-    start = image * whole(window.x_stride, pixel.dtype) + top * whole(window.height.x_stride, pixel.dtype)
-    return start + left * whole(window.width.x_stride, pixel.dtype), top, left
+    start = image * decode(window.x_stride, pixel.dtype) + top * decode(window.height.x_stride, pixel.dtype)
+    return start + left * decode(window.width.x_stride, pixel.dtype), top, left
 
 
 @triton.jit
 def in_image(top: tl.tensor, left: tl.tensor, depth: tl.tensor, window: Window) -> tl.tensor:
     row, column = top + offset(depth, window.height.taps), left + offset(depth, window.width.taps)
-    return within(row, whole(window.height.size, top.dtype)) & within(column, whole(window.width.size, top.dtype))
+    return within(row, decode(window.height.size, top.dtype)) & within(column, decode(window.width.size, top.dtype))

@@ -19,7 +19,7 @@ from ..._core.geometry import View, cdiv, ceil_pow2
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known
 from ..._core.target import Target
-from ..common.axes import constants, divide, index_type, number, whole, within
+from ..common.axes import constants, decode, divide, index_type, number, within
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import Activate, accumulator, activate, triton_dtype
 from .conv import Convolution, Side
@@ -90,17 +90,17 @@ def tritonops_depthwise_conv(
     tensors: Operands, strides: Operands, tiling: Tiling, height: Sweep, width: Sweep, activation: Activate
 ) -> None:
     place = _place(tiling, height, width)
-    mask, rows = place.image < whole(tiling.images, tiling.INDEX), whole(height.size, tiling.INDEX)
+    mask, rows = place.image < decode(tiling.images, tiling.INDEX), decode(height.size, tiling.INDEX)
     top, left = place.row * height.STRIDE - height.BEFORE, place.column * width.STRIDE - width.BEFORE
     group = place.channel // tiling.MULTIPLIER if tiling.MULTIPLIER > 1 else place.channel
     x = tensors.x + _offset(Place(place.image, group, top, left), strides.x, tiling)
-    weight = tensors.weight + place.channel * whole(strides.weight[0], tiling.INDEX)
-    row_stride = whole(strides.x[2], tiling.INDEX)
+    weight = tensors.weight + place.channel * decode(strides.weight[0], tiling.INDEX)
+    row_stride = decode(strides.x[2], tiling.INDEX)
     await_previous(tiling.DEPENDENT)
 
     bias = tl.zeros((tiling.BLOCK,), tiling.DTYPE)
     if tensors.bias is not None:
-        bias = tl.load(tensors.bias + place.channel * whole(strides.bias[1], tiling.INDEX)).to(tiling.DTYPE)
+        bias = tl.load(tensors.bias + place.channel * decode(strides.bias[1], tiling.INDEX)).to(tiling.DTYPE)
     row_sums: tl.tuple = ()
     for _ in tl.static_range(width.BLOCK):
         row_sums += (bias,)
@@ -128,8 +128,8 @@ def tritonops_depthwise_conv(
                     updated += (sums[row],)
             sums = updated
 
-    rows_left = whole(height.outputs, tiling.INDEX) - place.row
-    columns_left = whole(width.outputs, tiling.INDEX) - place.column
+    rows_left = decode(height.outputs, tiling.INDEX) - place.row
+    columns_left = decode(width.outputs, tiling.INDEX) - place.column
     for row in tl.static_range(height.BLOCK):
         for column in tl.static_range(width.BLOCK):
             y, wanted = sums[row][column], mask & (rows_left > row) & (columns_left > column)
@@ -156,8 +156,8 @@ def _place(tiling: Tiling, height: Sweep, width: Sweep) -> Place:
     rest = tl.program_id(0).to(tiling.INDEX) * tiling.BLOCK + tl.arange(0, tiling.BLOCK)
     if not tiling.PLANAR:
         rest, channel = divide(rest, tiling.CHANNELS)
-    rest, column = divide(rest, whole(width.blocks, tiling.INDEX))
-    rest, row = divide(rest, whole(height.blocks, tiling.INDEX))
+    rest, column = divide(rest, decode(width.blocks, tiling.INDEX))
+    rest, row = divide(rest, decode(height.blocks, tiling.INDEX))
     if tiling.PLANAR:
         rest, channel = divide(rest, tiling.CHANNELS)
     return Place(rest, channel, row * height.BLOCK, column * width.BLOCK)
@@ -165,8 +165,8 @@ def _place(tiling: Tiling, height: Sweep, width: Sweep) -> Place:
 
 @triton.jit
 def _offset(place: Place, strides: tl.tuple, tiling: Tiling) -> tl.tensor:
-    plane = whole(strides[0], tiling.INDEX) * place.image + whole(strides[1], tiling.INDEX) * place.channel
-    return plane + whole(strides[2], tiling.INDEX) * place.row + whole(strides[3], tiling.INDEX) * place.column
+    plane = decode(strides[0], tiling.INDEX) * place.image + decode(strides[1], tiling.INDEX) * place.channel
+    return plane + decode(strides[2], tiling.INDEX) * place.row + decode(strides[3], tiling.INDEX) * place.column
 
 
 @triton.jit
@@ -183,8 +183,8 @@ def _read_line(
 ) -> tl.tuple:
     line: tl.tuple = ()
     for i in tl.static_range((width.BLOCK - 1) * width.STRIDE + width.TAPS):
-        present = mask & within(left + i * width.DILATION, whole(width.size, tiling.INDEX))
-        pointer = x + whole(strides[3], tiling.INDEX) * (i * width.DILATION)
+        present = mask & within(left + i * width.DILATION, decode(width.size, tiling.INDEX))
+        pointer = x + decode(strides[3], tiling.INDEX) * (i * width.DILATION)
         line += (tl.load(pointer, present, other=0.0).to(tiling.DTYPE),)
     return line
 

@@ -19,7 +19,7 @@ from ..._core.geometry import View
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known, smaller
 from ..._core.target import Target
-from ..common.axes import Number, constants, divide, index_type, number, offset, steps, vector, whole
+from ..common.axes import Number, constants, decode, divide, index_type, number, offset, steps, vector
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import Activate, accumulator, activate, triton_dtype
 from ..common.space import Dim, collapse, extent
@@ -92,7 +92,7 @@ def tritonops_gemm(
     if tiling.SPLITS > 1:
         admit_next(tiling.DEPENDENT)
     if tiling.PERSISTENT:  # one pipeline runs through all of a program's tiles, and loads on during their epilogues
-        for tile in tl.range(tl.program_id(0), whole(tiling.tiles, tl.int32), tl.num_programs(0), flatten=True):
+        for tile in tl.range(tl.program_id(0), decode(tiling.tiles, tl.int32), tl.num_programs(0), flatten=True):
             _compute_tile(tl.cast(tile, tl.int32), tensors, addresses, tiling, arithmetic, window)
     else:
         _compute_tile(tl.program_id(0), tensors, addresses, tiling, arithmetic, window)
@@ -148,13 +148,13 @@ def _sum_products(
     b_cols = offset(place.col, addresses.b.cols)
 
     total = tl.zeros((tiling.COLS, tiling.ROWS) if tiling.TRANSPOSED else (tiling.ROWS, tiling.COLS), arithmetic.SUM)
-    count = whole(tiling.steps, tl.int32)
+    count = decode(tiling.steps, tl.int32)
     for step in range(count):
         start = (split * count + step) * tiling.DEPTH
-        a_mask, b_mask = place.row < whole(tiling.rows, tiling.INDEX), place.col < whole(tiling.cols, tiling.INDEX)
+        a_mask, b_mask = place.row < decode(tiling.rows, tiling.INDEX), place.col < decode(tiling.cols, tiling.INDEX)
         if tiling.RAGGED:
-            a_mask = a_mask & (a_line + start < whole(tiling.depth, tiling.INDEX))
-            b_mask = b_mask & (b_line + start < whole(tiling.depth, tiling.INDEX))
+            a_mask = a_mask & (a_line + start < decode(tiling.depth, tiling.INDEX))
+            b_mask = b_mask & (b_line + start < decode(tiling.depth, tiling.INDEX))
         if window is not None:
             a_mask = a_mask & in_image(top, left, start if tiling.STRAIGHT else a_line + start, window)
         a_tile = tl.load(a + (a_rows + _along_depth(start, a_line, addresses.a.depth, tiling)), a_mask, other=0.0)
@@ -184,7 +184,7 @@ def _finish(
     y, mask = total.to(arithmetic.EPILOGUE), _mask(place, tiling)
     if tensors.bias is not None:
         bias = tensors.bias + offset(place.batch, addresses.bias.batch) + offset(place.col, addresses.bias.cols)
-        y += tl.load(bias, place.col < whole(tiling.cols, tiling.INDEX)).to(y.dtype)
+        y += tl.load(bias, place.col < decode(tiling.cols, tiling.INDEX)).to(y.dtype)
     if tensors.post_add is not None:
         y += tl.load(_locate(tensors.post_add, addresses.post_add, place), mask).to(y.dtype)
     tl.store(_locate(tensors.y, addresses.y, place), activate(y, arithmetic.activation), mask)
@@ -193,8 +193,8 @@ def _finish(
 @triton.jit
 def _origin(tile: tl.tensor, tiling: Tiling) -> Place:
     """Of a tile's first element."""
-    row_blocks = tl.cdiv(whole(tiling.rows, tiling.INDEX), tiling.ROWS).to(tl.int32)
-    col_blocks = tl.cdiv(whole(tiling.cols, tiling.INDEX), tiling.COLS).to(tl.int32)
+    row_blocks = tl.cdiv(decode(tiling.rows, tiling.INDEX), tiling.ROWS).to(tl.int32)
+    col_blocks = tl.cdiv(decode(tiling.cols, tiling.INDEX), tiling.COLS).to(tl.int32)
     batch, tile = divide(tile, row_blocks * col_blocks)
     band, tile = divide(tile, col_blocks * _BAND)
     col_block, row_block = divide(tile, tl.minimum(row_blocks - band * _BAND, _BAND))
@@ -215,7 +215,7 @@ def _line(SIZE: tl.constexpr, FLAT: tl.constexpr, INDEX: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _mask(place: Place, tiling: Tiling) -> tl.tensor:
-    return (place.row < whole(tiling.rows, tiling.INDEX)) & (place.col < whole(tiling.cols, tiling.INDEX))
+    return (place.row < decode(tiling.rows, tiling.INDEX)) & (place.col < decode(tiling.cols, tiling.INDEX))
 
 
 @triton.jit
@@ -231,8 +231,8 @@ def _along_depth(start: tl.tensor, line: tl.tensor, along: tl.tuple, tiling: Til
 
 @triton.jit
 def _partial_offset(split: tl.tensor, place: Place, tiling: Tiling) -> tl.tensor:
-    matrix = place.batch + split * whole(tiling.batch, tiling.INDEX)
-    return (matrix * whole(tiling.rows, tiling.INDEX) + place.row) * whole(tiling.cols, tiling.INDEX) + place.col
+    matrix = place.batch + split * decode(tiling.batch, tiling.INDEX)
+    return (matrix * decode(tiling.rows, tiling.INDEX) + place.row) * decode(tiling.cols, tiling.INDEX) + place.col
 
 
 @dataclass(frozen=True)

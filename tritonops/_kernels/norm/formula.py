@@ -14,9 +14,8 @@ from ..._core.fused import PROLOGUE
 from ..._core.target import Target
 from ..common.epilogue import Activate, accumulator, activate, exp, real, triton_dtype, value_of
 from ..common.space import Space
-from .quantization import Quantization
-from .rotation import Rotation
-from .tiles import Inputs, Operands, Parameters, Tile, Tiling, await_loads, load, store
+from .last_step import PLAIN, LastStep
+from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load
 
 Measure = Literal["centred", "exp", "value", "square", "abs", "negated_abs", "nonzero", "power"]
 Fold = Literal["mean", "sum", "max"]
@@ -25,24 +24,23 @@ Scale = Literal["rsqrt", "sqrt_plus", "norm", "response", "none"]
 
 @dataclass(frozen=True)
 class Formula:
-    """`activation(((s - centre) * scale(spread) * weight + bias) * post_mul + post_add)`.
+    """`activation(((s - mean) * rstd * weight + bias) * post_mul + post_add)`, and then a `last_step`.
 
-    `s` is `pre_activation((x + pre_bias) * pre_mul + pre_add)`, and `spread` folds a measure of every element:
+    `s` is `pre_activation((x + pre_bias) * pre_mul + pre_add)`. Each reduction has two statistics, which all kernels
+    name after a layer norm's: `mean`, which is subtracted, and `var`, the `fold` of a `measure` of each element.
 
-    | measure   | centre  | measure of an element |
-    |-----------|---------|-----------------------|
-    | centred   | mean    | (s - centre)²         |
-    | exp       | maximum | exp(s - centre), which also stands in for `s - centre` above |
-    | value, square, abs, negated_abs, nonzero, power | none | s, s², abs(s), -abs(s), s != 0, abs(s) ** power |
+    | measure   | `mean`      | measure of an element |
+    |-----------|-------------|-----------------------|
+    | centred   | the mean    | (s - mean)²           |
+    | exp       | the maximum | exp(s - mean), which also stands in for `s - mean` above |
+    | value, square, abs, negated_abs, nonzero, power | 0 | s, s², abs(s), -abs(s), s != 0, abs(s) ** power |
 
-    | scale     | of a spread `v` |
-    |-----------|-----------------|
-    | rsqrt     | rsqrt(v + eps) |
-    | sqrt_plus | 1 / (sqrt(v) + eps) |
-    | norm      | 1 / max(the root of v that undoes the measure, eps) |
-    | response  | sqrt(v) / (its mean over `channels` + eps), which the merge works out; `s` itself is added too |
-
-    A `rotation` or a `quantization` may follow, as a last step.
+    | scale     | `rstd` |
+    |-----------|--------|
+    | rsqrt     | rsqrt(var + eps) |
+    | sqrt_plus | 1 / (sqrt(var) + eps) |
+    | norm      | 1 / max(the root of var that undoes the measure, eps) |
+    | response  | sqrt(var) / (its mean over `channels` + eps), which the merge works out; `s` itself is added too |
     """
 
     measure: Measure = "centred"
@@ -57,36 +55,26 @@ class Formula:
     pre_activation: Activation = None
     activation: Activation = None
     gate_activation: Activation = None  # of pre_mul and post_mul themselves
-    rotation: Rotation | None = None
-    quantization: Quantization | None = None
+    last_step: LastStep = PLAIN
     channels: int | None = None  # of the scale "response"
     sum_dtype: torch.dtype | None = None  # what `s` is rounded to, if it is
 
     @property
-    def has_centre(self) -> bool:
+    def has_mean(self) -> bool:
         return self.measure in ("centred", "exp")
-
-    @property
-    def least_cols(self) -> int:
-        """Of a tile: the last step needs a pair, or a block that shares a scale, to lie in one."""
-        return 2 if self.rotation else (self.quantization and self.quantization.block) or 1
-
-    def pieces(self, length: int) -> list[int]:
-        """The lengths of the parts of a reduction that have tiles of their own."""
-        return self.rotation.pieces(length) if self.rotation else [length]
 
     def compute_dtype(self, space: Space) -> torch.dtype:
         wide = (space.views[role].dtype for role in ("x", "y") if role in space.views)
         return accumulator(self.sum_dtype or torch.float32, *wide)
 
-    def argument(self, space: Space, target: Target) -> Terms:
+    def argument(self, space: Space, target: Target) -> FormulaArgs:
         compute = self.compute_dtype(space)
         rounds = space.views.keys() & PROLOGUE or self.measure == "exp"  # softmax's dtype= casts its input
         # The reciprocal of a denormal eps is infinite, which would turn zeros into NaN.
         eps = max(self.eps, torch.finfo(compute).tiny) if self.eps > 0 else self.eps
         numbers = (eps, self.power, self.weight_offset, self.factor, self.shift, self.momentum)
         activations = (self.pre_activation, self.activation, self.gate_activation)
-        return Terms._make(
+        return FormulaArgs._make(
             (
                 *(Activate.of(activation, compute) for activation in activations),
                 *(real(n, compute) for n in numbers),
@@ -98,7 +86,7 @@ class Formula:
         )
 
 
-class Terms(NamedTuple):
+class FormulaArgs(NamedTuple):
     """A `Formula` as kernels take it."""
 
     pre_activation: Any
@@ -120,8 +108,8 @@ class Terms(NamedTuple):
 
 
 @triton.jit
-def read(tensors: Operands, tiling: Tiling, tiles: tl.tuple, LAST_USE: tl.constexpr = False) -> tl.tuple:
-    """What `prologue` needs for each tile. Loads are apart from arithmetic so that all can be in flight at once."""
+def load_inputs(tensors: Operands, tiling: Tiling, tiles: tl.tuple, LAST_USE: tl.constexpr = False) -> tl.tuple:
+    """What `prologue` needs for each tile. There is no arithmetic here, so that all loads can be in flight at once."""
     inputs = ()
     for k in tl.static_range(len(tiles)):
         each = Inputs(
@@ -135,7 +123,7 @@ def read(tensors: Operands, tiling: Tiling, tiles: tl.tuple, LAST_USE: tl.conste
 
 
 @triton.jit
-def fetch(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters:
+def load_parameters(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters:
     """What `epilogue` needs from memory."""
     return Parameters(
         load(tensors.weight, tiling.strides.weight, tiling, tile),
@@ -146,7 +134,7 @@ def fetch(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters:
 
 
 @triton.jit
-def prologue(tensors: Operands, tiling: Tiling, formula: Terms, inputs: Inputs) -> tl.tensor:
+def prologue(tensors: Operands, tiling: Tiling, formula: FormulaArgs, inputs: Inputs) -> tl.tensor:
     x, pre_bias, pre_mul, pre_add = [tl.cast(operand, formula.DTYPE) for operand in inputs]
     if tensors.pre_bias is not None:
         x += pre_bias
@@ -161,39 +149,39 @@ def prologue(tensors: Operands, tiling: Tiling, formula: Terms, inputs: Inputs) 
 
 
 @triton.jit
-def scale_of(spread: tl.tensor, formula: Terms) -> tl.tensor:
+def rstd_of(var: tl.tensor, formula: FormulaArgs) -> tl.tensor:
     eps = value_of(formula.eps, formula.DTYPE)
     if formula.SCALE == "none":
-        scale = tl.full((1, 1), 1, formula.DTYPE)
+        rstd = tl.full((1, 1), 1, formula.DTYPE)
     elif formula.SCALE == "response":
-        scale = spread
+        rstd = var
     elif formula.SCALE == "rsqrt":
-        scale = tl.rsqrt(spread + eps)
+        rstd = tl.rsqrt(var + eps)
     elif formula.SCALE == "sqrt_plus":
-        scale = 1.0 / (tl.sqrt(spread) + eps)
+        rstd = 1.0 / (tl.sqrt(var) + eps)
     else:
         if formula.MEASURE == "square":
-            spread = tl.sqrt(spread)
+            var = tl.sqrt(var)
         elif formula.MEASURE == "negated_abs":
-            spread = tl.abs(spread)
+            var = tl.abs(var)
         elif formula.MEASURE == "power":
-            spread = tl.exp2(tl.log2(spread) / value_of(formula.power, formula.DTYPE))
-        scale = 1.0 / tl.where(spread < eps, eps, spread)
-    return scale
+            var = tl.exp2(tl.log2(var) / value_of(formula.power, formula.DTYPE))
+        rstd = 1.0 / tl.where(var < eps, eps, var)
+    return rstd
 
 
 @triton.jit
 def epilogue(
-    tensors: Operands, formula: Terms, s: tl.tensor, centre: tl.tensor, scale: tl.tensor, parameters: Parameters
+    tensors: Operands, formula: FormulaArgs, s: tl.tensor, mean: tl.tensor, rstd: tl.tensor, parameters: Parameters
 ) -> tl.tensor:
-    """The centre is taken off first: folded into the bias, it would cancel."""
+    """The mean is subtracted first. Folding it into the bias would lose digits where it is large."""
     weight, bias, post_mul, post_add = [tl.cast(operand, formula.DTYPE) for operand in parameters]
-    y = s - centre
+    y = s - mean
     if formula.MEASURE == "exp":
         y = exp(y)
     if formula.weight_offset is not None:
         weight += value_of(formula.weight_offset, formula.DTYPE)
-    gain = scale if tensors.weight is None else scale * weight
+    gain = rstd if tensors.weight is None else rstd * weight
     y *= gain + 1.0 if formula.SCALE == "response" else gain
     if tensors.bias is not None:
         y += bias
@@ -207,10 +195,3 @@ def epilogue(
     elif tensors.post_add is not None:
         y += post_add
     return activate(y, formula.activation)
-
-
-@triton.jit
-def write(tensors: Operands, tiling: Tiling, tile: Tile, y: tl.tensor, s: tl.tensor) -> None:
-    await_loads(tiling)
-    store(tensors.y, tiling.strides.y, tiling, tile, y)
-    store(tensors.sum, tiling.strides.sum, tiling, tile, s)

@@ -20,7 +20,19 @@ from ..._core.geometry import View, cdiv, ceil_pow2, floor_pow2
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import example, known
 from ..._core.target import Target
-from ..common.axes import constants, dim_of, divide, index_type, number, offset, steps, stride_of, vector, whole, within
+from ..common.axes import (
+    constants,
+    decode,
+    dim_of,
+    divide,
+    index_type,
+    number,
+    offset,
+    steps,
+    stride_of,
+    vector,
+    within,
+)
 from ..common.columns import join_columns, split_columns
 from ..common.dependent import await_previous
 from ..common.epilogue import accumulator, real, triton_dtype, value_of
@@ -105,15 +117,15 @@ def tritonops_lrn_sliding(tensors: Tensors, walk: Walk, down: Reach, across: Rea
 def tritonops_lrn_looped(tensors: Tensors, walk: Walk, down: Reach, across: Reach, response: Response) -> None:
     """For windows too wide to unroll: one row a program, and every tap a load."""
     place = _place(tensors, walk)
-    centre = place.source + place.first_row * whole(down.x_stride, walk.INDEX)
+    centre = place.source + place.first_row * decode(down.x_stride, walk.INDEX)
     await_previous(walk.DEPENDENT)
     energy = tl.zeros((walk.BLOCK,), response.DTYPE)
     for i in range(-down.before, down.taps - down.before):
-        line = centre + whole(down.x_stride, walk.INDEX) * i
-        in_rows = place.mask & within(place.first_row + i, whole(down.size, walk.INDEX))
+        line = centre + decode(down.x_stride, walk.INDEX) * i
+        in_rows = place.mask & within(place.first_row + i, decode(down.size, walk.INDEX))
         for j in range(-across.before, across.taps - across.before):
-            present = in_rows & within(place.column + j, whole(across.size, walk.INDEX))
-            tap = tl.load(line + whole(across.x_stride, walk.INDEX) * j, present, other=0.0).to(response.DTYPE)
+            present = in_rows & within(place.column + j, decode(across.size, walk.INDEX))
+            tap = tl.load(line + decode(across.x_stride, walk.INDEX) * j, present, other=0.0).to(response.DTYPE)
             energy += tap * tap
     x = tl.load(centre, place.mask).to(response.DTYPE)
     _write_row(place, place.first_row, _respond(x, energy, response), walk, down)
@@ -121,12 +133,12 @@ def tritonops_lrn_looped(tensors: Tensors, walk: Walk, down: Reach, across: Reac
 
 @triton.jit
 def _place(tensors: Tensors, walk: Walk) -> Place:
-    block, segment = divide(tl.program_id(0), whole(walk.segments, tl.int32))
+    block, segment = divide(tl.program_id(0), decode(walk.segments, tl.int32))
     position, lanes = block.to(walk.INDEX) * walk.BLOCK + tl.arange(0, walk.BLOCK), 0
     if walk.VECTOR > 1:
         position, lanes = position[:, None], tl.arange(0, walk.VECTOR)[None, :]
     source, target = tensors.x + offset(position, walk.x) + lanes, tensors.y + offset(position, walk.y) + lanes
-    mask, first_row = position < whole(walk.count, walk.INDEX), segment.to(walk.INDEX) * (walk.DEPTH * walk.STEPS)
+    mask, first_row = position < decode(walk.count, walk.INDEX), segment.to(walk.INDEX) * (walk.DEPTH * walk.STEPS)
     return Place(source, target, mask, offset(position, walk.column), first_row)
 
 
@@ -139,12 +151,12 @@ def _read_rows(
     RIGHT: tl.constexpr = (across.taps - 1 - across.before + walk.VECTOR - 1) // walk.VECTOR
     rows = ()
     for i in tl.static_range(COUNT):
-        source = place.source + (top + i) * whole(down.x_stride, walk.INDEX)
-        mask = place.mask & within(top + i, whole(down.size, walk.INDEX))
+        source = place.source + (top + i) * decode(down.x_stride, walk.INDEX)
+        mask = place.mask & within(top + i, decode(down.size, walk.INDEX))
         line = ()  # type: tl.tuple
         for j in tl.static_range(-LEFT, RIGHT + 1):
-            present = mask if j == 0 else mask & within(place.column + j, whole(across.size, walk.INDEX))
-            tile = tl.load(source + whole(across.x_stride, walk.INDEX) * j, present, other=0.0).to(DTYPE)
+            present = mask if j == 0 else mask & within(place.column + j, decode(across.size, walk.INDEX))
+            tile = tl.load(source + decode(across.x_stride, walk.INDEX) * j, present, other=0.0).to(DTYPE)
             line += split_columns(tile) if walk.VECTOR > 1 else (tile,)
         row = ()
         for centre in tl.static_range(LEFT * walk.VECTOR, (LEFT + 1) * walk.VECTOR):
@@ -164,8 +176,8 @@ def _respond(x: tl.tensor, energy: tl.tensor, response: Response) -> tl.tensor:
 
 @triton.jit
 def _write_row(place: Place, row: tl.tensor, y: tl.tensor, walk: Walk, down: Reach) -> None:
-    mask = place.mask & (row < whole(down.size, walk.INDEX))
-    tl.store(place.target + row * whole(down.y_stride, walk.INDEX), y, mask)
+    mask = place.mask & (row < decode(down.size, walk.INDEX))
+    tl.store(place.target + row * decode(down.y_stride, walk.INDEX), y, mask)
 
 
 class _Side(NamedTuple):

@@ -12,12 +12,12 @@ import triton.language as tl
 
 from ..._core.geometry import cdiv, ceil_pow2
 from ..._core.symbolic import example, is_symbolic, known
-from ..common.axes import constants, number, whole
+from ..common.axes import constants, decode, number
 from ..common.epilogue import value_of
 from ..common.space import collapse, extent
-from .formula import Formula, Terms, scale_of
+from .formula import Formula, FormulaArgs, rstd_of
 from .layout import Layout
-from .statistics import Parts, merge_parts, read_parts
+from .statistics import Parts, load_parts, merge_parts
 from .tiles import Operands, Tile, Tiling, offset_of
 
 _SHARE = 4  # elements of the input that a program must have for each partial result that it merges
@@ -33,17 +33,17 @@ class Merge(NamedTuple):
 
 def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
     """None where a launch of its own merges for less."""
-    strides, groups, wraps = layout.strides.partial_spread, 0, False
+    strides, groups, wraps = layout.strides.partial_var, 0, False
     along = None
     if strides.has_rows and (strides.has_cols or layout.stack > 1):
         return None
     if strides.has_cols:
-        dims = collapse(layout.cols, ["partial_spread"])
-        if is_symbolic(*(dim.size for dim in dims[:2] if dim is dims[0] or dim.strides["partial_spread"])):
+        dims = collapse(layout.cols, ["partial_var"])
+        if is_symbolic(*(dim.size for dim in dims[:2] if dim is dims[0] or dim.strides["partial_var"])):
             return None
-        width = 1 if dims[0].strides["partial_spread"] else dims.pop(0).size
+        width = 1 if dims[0].strides["partial_var"] else dims.pop(0).size
         along, *beyond = dims
-        if not known(along.strides["partial_spread"] == 1) or any(dim.strides["partial_spread"] for dim in beyond):
+        if not known(along.strides["partial_var"] == 1) or any(dim.strides["partial_var"] for dim in beyond):
             return None
         met = cdiv(layout.block_cols - 1, width) + 1 if layout.block_cols % width else layout.block_cols // width
         groups, wraps = ceil_pow2(along.size if beyond else min(met, along.size)), bool(beyond)
@@ -62,56 +62,57 @@ def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
 
 @triton.jit
 def _first_group(tiling: Tiling, merge: Merge, tile: Tile) -> tl.tensor:
-    return offset_of(tiling.strides.partial_spread, tiling, (tile.batch, tile.row, tile.start * (not merge.WRAPS)))
+    return offset_of(tiling.strides.partial_var, tiling, (tile.batch, tile.row, tile.start * (not merge.WRAPS)))
 
 
 @triton.jit
 def _groups(tiling: Tiling, merge: Merge, tile: Tile) -> tl.tuple:
     """The reductions that a tile meets, and which of them it may read."""
     group = _first_group(tiling, merge, tile)
-    end = whole(merge.parts.groups, tiling.INDEX)
+    end = decode(merge.parts.groups, tiling.INDEX)
     if merge.GROUPS > 0:  # those of the next sample may not have had their first pass
-        end = group - group % whole(merge.along, tiling.INDEX) + whole(merge.along, tiling.INDEX)
+        end = group - group % decode(merge.along, tiling.INDEX) + decode(merge.along, tiling.INDEX)
         group += tl.arange(0, merge.GROUPS)[:, None]
     return group, group < end
 
 
 @triton.jit
-def read_partials(tensors: Operands, tiling: Tiling, formula: Terms, merge: Merge, tile: Tile) -> tl.tuple:
+def load_partials(tensors: Operands, tiling: Tiling, formula: FormulaArgs, merge: Merge, tile: Tile) -> tl.tuple:
     """What `statistics_of` needs from memory."""
     sample = 0.0
     if formula.CHANNELS is not None:
         channel = tl.arange(0, triton.next_power_of_2(formula.CHANNELS))[:, None]
         first = _first_group(tiling, merge, tile) // formula.CHANNELS * formula.CHANNELS
-        _, sample = read_parts(tensors, formula, merge.parts, first + channel, channel < formula.CHANNELS)
+        _, sample = load_parts(tensors, formula, merge.parts, first + channel, channel < formula.CHANNELS)
     group, exists = _groups(tiling, merge, tile)
-    centres, totals = read_parts(tensors, formula, merge.parts, group, exists)
-    return centres, totals, sample
+    means, totals = load_parts(tensors, formula, merge.parts, group, exists)
+    return means, totals, sample
 
 
 @triton.jit
 def statistics_of(
-    tensors: Operands, tiling: Tiling, formula: Terms, merge: Merge, tile: Tile, partials: tl.tuple
+    tensors: Operands, tiling: Tiling, formula: FormulaArgs, merge: Merge, tile: Tile, partials: tl.tuple
 ) -> tl.tuple:
-    """Centre and scale, if they are the same for all columns. Otherwise the statistics are left in memory.
+    """Mean and rstd, if they are the same for all columns. Otherwise the statistics are left in memory.
 
-    Handed on in registers, their layout would spread through the merge, and every thread would repeat most of it.
+    If they were returned in registers, Triton would give the merge the input tile's layout, and every thread would
+    repeat most of it.
     Programs that meet the same reduction store the same bits.
     """
-    centres, totals, sample = partials
-    centre, spread = merge_parts(centres, totals, formula, merge.parts)
+    means, totals, sample = partials
+    mean, var = merge_parts(means, totals, formula, merge.parts)
     if formula.CHANNELS is not None:
         _, energies = merge_parts(sample, sample, formula, merge.parts)
-        mean = tl.sum(tl.sqrt(energies)) / formula.CHANNELS
-        spread = tl.sqrt(spread) / (mean + value_of(formula.eps, formula.DTYPE))
-    scale = scale_of(spread, formula)
+        average = tl.sum(tl.sqrt(energies)) / formula.CHANNELS
+        var = tl.sqrt(var) / (average + value_of(formula.eps, formula.DTYPE))
+    rstd = rstd_of(var, formula)
     if merge.GROUPS > 0:
         group, exists = _groups(tiling, merge, tile)
-        if tensors.centre is not None:
-            tl.store(tensors.centre + group, centre, exists)
-        tl.store(tensors.spread + group, spread, exists)
+        if tensors.mean is not None:
+            tl.store(tensors.mean + group, mean, exists)
+        tl.store(tensors.var + group, var, exists)
         tl.debug_barrier()
-        centre, scale = 0.0, 1.0
-    elif not tiling.strides.partial_spread.has_rows:
-        centre, scale = tl.sum(centre), tl.sum(scale)  # as scalars, which have no layout to convert
-    return centre, scale
+        mean, rstd = 0.0, 1.0
+    elif not tiling.strides.partial_var.has_rows:
+        mean, rstd = tl.sum(mean), tl.sum(rstd)  # as scalars, which have no layout to convert
+    return mean, rstd

@@ -9,33 +9,34 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp, powers_of_two
+from ..._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp
 from ..._core.schedule import Schedule
 from ..._core.symbolic import example, is_symbolic, known
 from ..._core.target import Target
-from ..common.axes import number, whole
+from ..common.axes import decode, number
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import real, value_of
 from ..common.fence import issue_loads
 from ..common.space import Dim, Space, extent, fold, leading, wasted
-from .formula import Formula, Terms
+from .formula import Formula, FormulaArgs
 from .layout import Layout
-from .statistics import Parts, merge_parts, publish, read_all, read_parts, stream, summarize
-from .tiles import INPUTS, PARTIALS, STATISTICS, Operands, Tiling, offset_of, place, side_by_side, store
+from .statistics import Parts, load_parts, load_sums, merge_parts, reduce_columns, reduce_tiles, store_statistics
+from .tiles import INPUTS, PARTIALS, STATISTICS, Operands, Tiling, first_tile, offset_of, side_by_side, store
 
-_CHUNKS = 4
+CHUNKS = 4  # of one step: 64 bytes in flight for each thread
 _MOST_PARTS = 8192  # one program merges them in registers
 _MOST_IN_A_SLAB = 256  # splits of one reduction, which every program of the second pass merges
 _MOST_STEPS = 256  # a lane adds up its steps one after another, so more would cost digits
 _INVARIANT_STEPS = 4  # of a split, where the batch has no say: partial results then stay under 2% of the input
-_STAGES = 3  # two steps in flight hide memory's latency
-_EXCHANGE_BYTES = 16 << 10  # of shared memory, left for the warps to exchange their sums
-_SHORT_RUN = 16 * VECTOR_BYTES
+_SHORT_RUN = 16 * VECTOR_BYTES  # of a group's channels, under which neighbouring groups share a tile
+MOST_WASTE = 1 / 4  # of the rows of a tile of channels
+_FREE_SCRATCH = 1 << 19  # bytes of partial results that any call may take
+_SCRATCH_SHARE = 80  # beyond those, the input's bytes for each byte of partial results
 
 
 @triton.jit
 def tritonops_partial_moments(
-    tensors: Operands, tiling: Tiling, formula: Terms, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr
+    tensors: Operands, tiling: Tiling, formula: FormulaArgs, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr
 ) -> None:
     await_previous(tiling.DEPENDENT)
     admit_next(tiling.DEPENDENT)
@@ -44,40 +45,45 @@ def tritonops_partial_moments(
 
 @triton.jit
 def take_partials(
-    tensors: Operands, tiling: Tiling, formula: Terms, program: tl.tensor, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr
+    tensors: Operands,
+    tiling: Tiling,
+    formula: FormulaArgs,
+    program: tl.tensor,
+    PER_SPLIT: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Each split leaves PER_SPLIT partial results for each reduction. STAGES is 0 for splits of one step."""
-    first, span = place(tiling, program), whole(tiling.span, tiling.INDEX)
-    length = tl.minimum(span, whole(tiling.cols, tiling.INDEX) - first.start)
+    first, span = first_tile(tiling, program), decode(tiling.span, tiling.INDEX)
+    length = tl.minimum(span, decode(tiling.cols, tiling.INDEX) - first.start)
 
     if STAGES > 0:
-        centre, total = stream(tensors, tiling, formula, first, length, STAGES)
+        mean, total = reduce_columns(tensors, tiling, formula, first, length, STAGES)
     else:
         tiles = side_by_side(tiling, first, 0, tiling.CHUNKS)
-        values = read_all(tensors, tiling, formula, tiles, True)
-        centre, total = summarize(values, tiles, formula, 1.0 / length.to(formula.DTYPE))
+        values = load_sums(tensors, tiling, formula, tiles, True)
+        mean, total = reduce_tiles(values, tiles, formula, 1.0 / length.to(formula.DTYPE))
 
     part = first.start // span * PER_SPLIT
-    store(tensors.partial_spread + part, tiling.strides.partial_spread, tiling, first, total)
-    if tensors.partial_centre is not None:
-        store(tensors.partial_centre + part, tiling.strides.partial_centre, tiling, first, centre)
+    store(tensors.partial_var + part, tiling.strides.partial_var, tiling, first, total)
+    if tensors.partial_mean is not None:
+        store(tensors.partial_mean + part, tiling.strides.partial_mean, tiling, first, mean)
 
 
 @triton.jit
-def tritonops_merge_moments(tensors: Operands, tiling: Tiling, formula: Terms, parts: Parts) -> None:
-    tile = place(tiling, tl.program_id(0))
+def tritonops_merge_moments(tensors: Operands, tiling: Tiling, formula: FormulaArgs, parts: Parts) -> None:
+    tile = first_tile(tiling, tl.program_id(0))
     admit_next(tiling.DEPENDENT)
     await_previous(tiling.DEPENDENT)
-    group = offset_of(tiling.strides.partial_spread, tiling, (tile.batch, tile.row)) + tl.zeros_like(tile.row)
-    centres, totals = read_parts(tensors, formula, parts, group, tile.row < whole(tiling.rows, tiling.INDEX))
+    group = offset_of(tiling.strides.partial_var, tiling, (tile.batch, tile.row)) + tl.zeros_like(tile.row)
+    means, totals = load_parts(tensors, formula, parts, group, tile.row < decode(tiling.rows, tiling.INDEX))
     issue_loads()
-    centre, spread = merge_parts(centres, totals, formula, parts)
-    publish(tensors, tiling, formula, tile, centre, spread, value_of(parts.elements, formula.DTYPE))
+    mean, var = merge_parts(means, totals, formula, parts)
+    store_statistics(tensors, tiling, formula, tile, mean, var, value_of(parts.elements, formula.DTYPE))
 
 
 @dataclass(frozen=True)
 class Split:
-    """How `partial_moments` cuts up a space."""
+    """The tile and the grid of `partial_moments`."""
 
     rows: int
     cols: int
@@ -114,8 +120,8 @@ def _axes(space: Space, split: Split, target: Target) -> tuple[list[Dim], list[D
         return batch, rows, space.reduced[count:]
     count = next(i for i in range(len(dims) + 1) if example(extent(dims[:i])) == run)
     rows, rest = dims[:count], dims[count:]
-    if wasted(run, split.rows) > 1 / 4 and rest[0].reduced and rest[0].continues(rows[-1], "x"):
-        inner, outer = fold(run, rest[0], lambda n: wasted(n, split.rows) <= 1 / 4, 32)
+    if wasted(run, split.rows) > MOST_WASTE and rest[0].reduced and rest[0].continues(rows[-1], "x"):
+        inner, outer = fold(run, rest[0], lambda n: wasted(n, split.rows) <= MOST_WASTE, 32)
         rows, rest = rows + inner, outer + rest[1:]
     return [dim for dim in rest if not dim.reduced], rows, [dim for dim in rest if dim.reduced]
 
@@ -136,14 +142,14 @@ class Partials:
         """Each of so many `slabs` is to fill the GPU. The strides of an operand "group" number the reductions."""
         if "group" not in space.views:
             space = space.adding("group", space.views["x"], space.group_strides())
-        groups, dtype, roles = extent(space.kept), formula.compute_dtype(space), PARTIALS[not formula.has_centre :]
+        groups, dtype, roles = extent(space.kept), formula.compute_dtype(space), PARTIALS[not formula.has_mean :]
         # As an operand, the numbering lets dims be joined only where the partial results allow it too.
         numbered, target = space.only([*INPUTS, "early_sum", "group"]), schedule.target
         batch, rows, cols = _axes(numbered, split, target)
-        width, length, step = int(extent(dim for dim in rows if dim.reduced)), extent(cols), split.cols * _CHUNKS
+        width, length, step = int(extent(dim for dim in rows if dim.reduced)), extent(cols), split.cols * CHUNKS
         programs = example(extent(batch) * cdiv(extent(rows), split.rows))
         wanted = cdiv(split.waves * target.multiprocessors * slabs, programs)
-        room = max(1 << 19, example(space.views["x"].nbytes) // 80)
+        room = max(_FREE_SCRATCH, example(space.views["x"].nbytes) // _SCRATCH_SHARE)
         room //= example(groups) * width * len(roles) * dtype.itemsize
         wanted = min(wanted, _MOST_IN_A_SLAB) if slabs > 1 else wanted
         if is_symbolic(length):  # the number of splits is bounded, and they grow with the length
@@ -170,7 +176,7 @@ class Partials:
 
         views = {role: view for role, view in numbered.views.items() if role != "group"} | buffers
         axes = (list(placed(batch)), list(placed(rows, among_rows=True)), list(placed(cols)))
-        layout = Layout(views, *axes, split.rows, split.cols, _CHUNKS, number(span, unit=step))
+        layout = Layout(views, *axes, split.rows, split.cols, CHUNKS, number(span, unit=step))
         for role, buffer in buffers.items():
             space = space.adding(role, buffer, [dim.strides["group"] for dim in space.dims])
         numbers = (count, count - width, span, length - (splits - 1) * span, length * width)
@@ -199,32 +205,3 @@ def launch_merge(partials: Partials, space: Space, schedule: Schedule) -> None:
     rows, batch = leading(space.kept, block_rows)
     tiles = Layout(space.views, batch, rows, [], block_rows if rows else 1, 1)
     tiles.launch(schedule, tritonops_merge_moments, terms, partials.parts, warps=warps)
-
-
-def _split(space: Space, target: Target, warps: int, waves: int, vectors: int = 8, stages: int | None = None) -> Split:
-    vector, run = space.views["x"].vector, channels(space, target)
-    rows = 1
-    if run:
-        widths = powers_of_two(4 * vector, max(4, vectors) * vector)
-        rows = next((rows for rows in reversed(widths) if wasted(run, rows) <= 1 / 4), widths[0])
-    cols = max(1, 32 * warps * vector // rows)
-    return Split(rows, cols, warps, waves, stages or _stages_that_fit(space, target, rows * cols))
-
-
-def _stages_that_fit(space: Space, target: Target, tile: int) -> int:
-    """Each stage but one keeps a step's tiles of every input in shared memory."""
-    element_bytes = sum(space.views[role].dtype.itemsize for role in INPUTS if role in space.views)
-    return min(_STAGES, 1 + (target.shared_memory - _EXCHANGE_BYTES) // (_CHUNKS * tile * element_bytes))
-
-
-def heuristic(space: Space, target: Target) -> Split:
-    return _split(space, target, 4, 4)
-
-
-def candidates(space: Space, target: Target) -> Iterator[Split]:
-    for warps, waves in ((4, 2), (4, 4), (4, 8), (4, 32), (8, 1), (8, 2), (8, 4)):
-        yield _split(space, target, warps, waves)
-    for warps, waves, vectors in ((4, 4, 4), (4, 2, 4), (8, 2, 16), (8, 4, 32)):
-        yield _split(space, target, warps, waves, vectors)
-    for waves, stages in ((4, 1), (8, 1), (2, 5)):
-        yield _split(space, target, 4, waves, stages=stages)

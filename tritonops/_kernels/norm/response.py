@@ -10,23 +10,25 @@ from ..._core.schedule import Schedule
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import value_of
 from ..common.space import Space, extent
-from .formula import Terms
+from .formula import FormulaArgs
 from .moments import Partials
-from .statistics import Parts, merge_parts, read_parts
+from .statistics import Parts, load_parts, merge_parts
 from .tiles import Operands
 
 _TILE = 8192
 
 
 @triton.jit
-def _magnitudes(tensors: Operands, formula: Terms, parts: Parts, first: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    _, totals = read_parts(tensors, formula, parts, first + channel, channel < formula.CHANNELS)
+def _magnitudes(
+    tensors: Operands, formula: FormulaArgs, parts: Parts, first: tl.tensor, channel: tl.tensor
+) -> tl.tensor:
+    _, totals = load_parts(tensors, formula, parts, first + channel, channel < formula.CHANNELS)
     return tl.sqrt(merge_parts(totals, totals, formula, parts)[1])
 
 
 @triton.jit
 def tritonops_merge_response(
-    tensors: Operands, formula: Terms, parts: Parts, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+    tensors: Operands, formula: FormulaArgs, parts: Parts, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
 ) -> None:
     """One sample's `g / (mean(g) + eps)`, where `g` is each channel's L2 norm."""
     admit_next(DEPENDENT)
@@ -39,7 +41,7 @@ def tritonops_merge_response(
     for start in range(0, formula.CHANNELS, BLOCK):
         channel = start + lane
         magnitudes = total if BLOCK >= formula.CHANNELS else _magnitudes(tensors, formula, parts, first, channel)
-        tl.store(tensors.spread + first + channel, magnitudes * scale, channel < formula.CHANNELS)
+        tl.store(tensors.var + first + channel, magnitudes * scale, channel < formula.CHANNELS)
 
 
 def launch_merge(partials: Partials, space: Space, schedule: Schedule) -> None:
@@ -48,7 +50,7 @@ def launch_merge(partials: Partials, space: Space, schedule: Schedule) -> None:
     schedule.launch(
         tritonops_merge_response,
         extent(space.kept) // channels,
-        Operands(spread=space.views["spread"], partial_spread=space.views["partial_spread"]),
+        Operands(var=space.views["var"], partial_var=space.views["partial_var"]),
         partials.formula.argument(space, schedule.target),
         partials.parts,
         *map(tl.constexpr, (block, schedule.target.dependent_launch)),

@@ -1,77 +1,79 @@
-"""The rotary embedding, as a step after the epilogue: `y * cos + turn(y) * sin`.
+"""The rotary embedding, as a last step: `y * cos + rotate_half(y) * sin`.
 
 Tiles are cut where the halves of the rotated part meet. The two elements of a pair then lie in one thread, in the same
-lane of two tiles or in neighbouring lanes of one, so turning them loads nothing twice and exchanges nothing.
+lane of two tiles or in neighbouring lanes of one, so nothing is loaded twice or exchanged between threads.
 """
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..._core.geometry import cdiv
-from ..common.axes import constants
-from .tiles import Operands, Strides, Tile, Tiling, between, load, locate_coarse
-
-
-@dataclass(frozen=True)
-class Rotation:
-    size: int  # elements at the start of a row that are rotated
-    interleaved: bool
-    by_pair: bool  # whether cos and sin have one value for each pair, and not one for each element
-
-    def pieces(self, length: int) -> list[int]:
-        """The lengths of the parts of a row that have tiles of their own."""
-        rotated = [self.size] if self.interleaved else [self.size // 2] * 2
-        return rotated + [length - self.size] * (length > self.size)
-
-    def argument(self, length: int, cols: int, step: int | None = None) -> Turn:
-        """For tiles that cover the row, or else the first `step` columns of each piece."""
-        pieces = self.pieces(length)
-        spans = [
-            Span(**constants(START=end - piece + at, END=end, RAGGED=bool(piece % step) if step else at + cols > piece))
-            for piece, end in zip(pieces, itertools.accumulate(pieces), strict=True)
-            for at in range(0, step or piece, cols)
-        ]
-        rotated = sum(span.END.value <= self.size for span in spans)
-        return Turn(
-            tuple(spans),
-            **constants(ROTATED=rotated, STEPS=cdiv(max(pieces), step or length), INTERLEAVED=self.interleaved),
-            BY_PAIR=tl.constexpr(self.by_pair),
-        )
+from ..._core.target import Target
+from ..common.axes import Constant, constants
+from .last_step import LastStep, LastStepArgs
+from .tiles import Operands, Strides, Tile, Tiling, between, load, locate_coarse, store
 
 
 class Span(NamedTuple):
     """The columns of one tile."""
 
-    START: Any
-    END: Any  # of its piece
-    RAGGED: Any
+    START: Constant
+    END: Constant  # of its piece
+    RAGGED: Constant  # whether it can reach past that
 
 
-class Turn(NamedTuple):
-    """A `Rotation` as kernels take it."""
+class RotationArgs(NamedTuple):
+    spans: tuple[Span, ...]
+    ROTATED: Constant  # how many of the tiles are; they come first
+    INTERLEAVED: Constant
+    BY_PAIR: Constant
 
-    spans: Any
-    ROTATED: Any  # how many of the tiles are; they come first
-    STEPS: Any  # in which they cover the row
-    INTERLEAVED: Any
-    BY_PAIR: Any
+
+@dataclass(frozen=True)
+class Rotation(LastStep):
+    size: int  # elements at the start of a row that are rotated
+    interleaved: bool
+    by_pair: bool  # whether cos and sin have one value for each pair, and not one for each element
+
+    @property
+    def least_cols(self) -> int:
+        return 2
+
+    def pieces(self, length: int) -> list[int]:
+        rotated, rest = [self.size] if self.interleaved else [self.size // 2] * 2, int(length) - self.size
+        return rotated + [rest] * (rest > 0)
+
+    def argument(self, target: Target, length: int, cols: int, step_cols: int | None = None) -> LastStepArgs:
+        pieces, spans = self.pieces(length), []
+        for piece, end in zip(pieces, itertools.accumulate(pieces), strict=True):
+            for at in range(0, step_cols or piece, cols):
+                is_ragged = bool(piece % step_cols) if step_cols else at + cols > piece
+                spans.append(Span(**constants(START=end - piece + at, END=end, RAGGED=is_ragged)))
+        rotated = sum(span.END.value <= self.size for span in spans)
+        options = RotationArgs(
+            tuple(spans), **constants(ROTATED=rotated, INTERLEAVED=self.interleaved, BY_PAIR=self.by_pair)
+        )
+        walk = constants(STEPS=cdiv(max(pieces), step_cols) if step_cols else 0, BY_TILE=False)
+        return LastStepArgs(options, tiles_by_pieces, load_angles, store_rotated, None, **walk)
 
 
 @triton.jit
-def by_pieces(tiling: Tiling, tile: Tile, cols: tl.tensor, turn: Turn) -> tl.tuple:
-    """The tiles of each piece, from `cols` columns into it."""
-    return [between(tiling, tile, tile.start + cols + span.START, span.END, span.RAGGED) for span in turn.spans]
+def tiles_by_pieces(
+    tiling: Tiling, first: Tile, start: tl.tensor, RAGGED: tl.constexpr, rotation: RotationArgs
+) -> tl.tuple:
+    """The tiles of each piece, from `start` columns into it."""
+    return [between(tiling, first, first.start + start + span.START, span.END, span.RAGGED) for span in rotation.spans]
 
 
 @triton.jit
-def _angle(pointer: tl.tensor, strides: Strides, tiling: Tiling, turn: Turn, tile: Tile) -> tl.tensor:
-    if turn.INTERLEAVED & turn.BY_PAIR & strides.has_cols:
+def _load_angle(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, rotation: RotationArgs) -> tl.tensor:
+    if rotation.INTERLEAVED & rotation.BY_PAIR & strides.has_cols:
         pointers, mask = locate_coarse(pointer, strides, tiling, tile, 2)
         value = tl.load(pointers, mask)
         value = tl.interleave(value, value)
@@ -81,33 +83,37 @@ def _angle(pointer: tl.tensor, strides: Strides, tiling: Tiling, turn: Turn, til
 
 
 @triton.jit
-def fetch_angles(tensors: Operands, tiling: Tiling, turn: Turn, tiles: tl.tuple) -> tl.tuple:
-    """What `rotate` needs from memory. Where the halves share their angles, only those of the first."""
+def load_angles(tensors: Operands, tiling: Tiling, tiles: tl.tuple, rotation: RotationArgs) -> tl.tuple:
+    """The cosines and sines of each rotated tile. Where the halves share their angles, only those of the first."""
     cosines, sines = (), ()
-    for k in tl.static_range(turn.ROTATED // 2 if turn.BY_PAIR and not turn.INTERLEAVED else turn.ROTATED):
-        cosines += (_angle(tensors.cos, tiling.strides.cos, tiling, turn, tiles[k]),)
-        sines += (_angle(tensors.sin, tiling.strides.sin, tiling, turn, tiles[k]),)
+    ARE_SHARED: tl.constexpr = rotation.BY_PAIR and not rotation.INTERLEAVED
+    for k in tl.static_range(rotation.ROTATED // 2 if ARE_SHARED else rotation.ROTATED):
+        cosines += (_load_angle(tensors.cos, tiling.strides.cos, tiling, tiles[k], rotation),)
+        sines += (_load_angle(tensors.sin, tiling.strides.sin, tiling, tiles[k], rotation),)
     return cosines, sines
 
 
 @triton.jit
-def _turned(ys: tl.tuple, k: tl.constexpr, turn: Turn) -> tl.tensor:
+def _rotate_half(ys: tl.tuple, k: tl.constexpr, rotation: RotationArgs) -> tl.tensor:
     """Tile `k`, with each pair (a, b) taken to (-b, a)."""
-    if turn.INTERLEAVED:
+    if rotation.INTERLEAVED:
         a, b = tl.split(tl.reshape(ys[k], (ys[k].shape[0], ys[k].shape[1] // 2, 2)))
-        turned = tl.interleave(-b, a)
-    elif k < turn.ROTATED // 2:
-        turned = -ys[k + turn.ROTATED // 2]
+        swapped = tl.interleave(-b, a)
+    elif k < rotation.ROTATED // 2:
+        swapped = -ys[k + rotation.ROTATED // 2]
     else:
-        turned = ys[k - turn.ROTATED // 2]
-    return turned
+        swapped = ys[k - rotation.ROTATED // 2]
+    return swapped
 
 
 @triton.jit
-def rotate(ys: tl.tuple, k: tl.constexpr, angles: tl.tuple, turn: Turn) -> tl.tensor:
-    """Tile `k` of those that `by_pieces` gave."""
-    y = ys[k]
-    if k < turn.ROTATED:
-        cos, sin = [values[k % len(values)].to(y.dtype) for values in angles]
-        y = y * cos + _turned(ys, k, turn) * sin
-    return y
+def store_rotated(
+    tensors: Operands, tiling: Tiling, tiles: tl.tuple, ys: tl.tuple, FIRST: tl.constexpr, angles: tl.tuple,
+    rotation: RotationArgs,
+) -> None:  # fmt: skip
+    for k in tl.static_range(FIRST, len(ys)):
+        y = ys[k]
+        if k < rotation.ROTATED:
+            cos, sin = [values[k % len(values)].to(y.dtype) for values in angles]
+            y = y * cos + _rotate_half(ys, k, rotation) * sin
+        store(tensors.y, tiling.strides.y, tiling, tiles[k], y)

@@ -1,42 +1,59 @@
-"""The problem behind the norms whose last step needs a whole row in one program: a rotation, or a quantization."""
+"""How tiles cover whole reductions, as they do in `resident` and `streamed`: one reduction is one row of a tile."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..._core.schedule import Config, Schedule, Sizes
-from ..._core.target import Target
-from ..common.space import Space, extent
-from . import resident, streamed
+from ..._core.geometry import cdiv
+from ..._core.schedule import Config
+from ..._core.symbolic import at_most, example
+from ..common.space import Space, extent, leading
 from .formula import Formula
+from .layout import Layout
 
 
 @dataclass(frozen=True)
-class WholeRows:
-    """As a `Reduction` of one dim, but never split."""
+class Row:
+    pieces: Sequence[int]  # the lengths of its parts, each with tiles of its own
+    least_cols: int
 
-    space: Space
-    formula: Formula
-    tuning_sizes: Sizes
+    @classmethod
+    def of(cls, space: Space, formula: Formula) -> Row:
+        step = formula.last_step
+        return cls(step.pieces(max(1, at_most(extent(space.reduced)))), step.least_cols)
 
-    def sizes(self) -> Sizes:
-        return self.tuning_sizes
+    @property
+    def length(self) -> int:
+        return sum(self.pieces)
 
-    def heuristic(self, target: Target) -> Config:
-        space, formula = self.space, self.formula
-        if target.batch_invariant:
-            return resident.invariant(space, formula) or streamed.invariant(space, formula)
-        return resident.heuristic(space, formula, target.multiprocessors) or streamed.usual(space, formula)
+    def chunks(self, cols: int) -> int:
+        """The tiles of this width that cover it."""
+        return sum(cdiv(piece, cols) for piece in self.pieces)
 
-    def candidates(self, target: Target) -> Iterator[Config]:
-        space, length = self.space, extent(self.space.reduced)
-        yield from resident.candidates(space, self.formula)
-        if (best := self.heuristic(target)).algorithm == "resident":
-            yield best.but(prefetch=0)
-        if length > 8192 or (length > 64 and resident.is_across(space)):
-            yield from streamed.candidates(space, self.formula)
+    def wasted(self, cols: int) -> float:
+        """The share of their lanes that lie past its end."""
+        return 1 - self.length / (self.chunks(cols) * cols)
 
-    def build(self, config: Config, schedule: Schedule) -> None:
-        build = resident.build if config.algorithm == "resident" else streamed.build
-        build(self.space, self.formula, config, schedule)
+
+def is_strided(space: Space) -> bool:
+    """Whether neighbours in memory belong to different reductions, so that a vector spans several rows of a tile."""
+    return bool(space.reduced) and not space.dims[0].reduced
+
+
+def row_layout(space: Space, config: Config, chunks: int) -> Layout:
+    kept = space.kept
+    if not is_strided(space) and space.reduced and _gathers_parameters(space):
+        # Rows of the same channels go into one tile, which then works out the parameters' addresses only once.
+        kept = sorted(kept, key=lambda dim: any(dim.strides.get(role) for role in ("weight", "bias")))
+    rows, batch = leading(kept, config["rows"])
+    block_rows = config["rows"] if rows else 1
+    return Layout(space.views, batch, rows, space.reduced, block_rows, config["cols"], chunks)
+
+
+def _gathers_parameters(space: Space) -> bool:
+    """Whether a vector of the input can straddle two channels, as in planes of 7 x 7."""
+    inner, *outer = space.reduced
+    return example(inner.size) % space.views["x"].vector != 0 and any(
+        dim.strides.get(role) and not inner.strides[role] for dim in outer for role in ("weight", "bias")
+    )

@@ -11,37 +11,37 @@ import triton.language as tl
 from ..._core.geometry import View
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
-from ..common.axes import whole
+from ..common.axes import decode
 from ..common.dependent import await_previous
 from ..common.epilogue import real, value_of
 from ..common.space import Dim, extent, leading
-from .formula import Terms
+from .formula import FormulaArgs
 from .layout import Layout
 from .reduction import Reduction
-from .statistics import publish
-from .tiles import Operands, Tiling, load, moved, place
+from .statistics import store_statistics
+from .tiles import Operands, Tiling, first_tile, load, moved
 
 _CHANNELS, _SAMPLES = 32, 16
 
 
 @triton.jit
-def tritonops_update_running(tensors: Operands, tiling: Tiling, formula: Terms, elements: tl.tensor) -> None:
+def tritonops_update_running(tensors: Operands, tiling: Tiling, formula: FormulaArgs, elements: tl.tensor) -> None:
     """The instances' means and variances come as one partial result for each sample."""
-    first, samples = place(tiling, tl.program_id(0)), whole(tiling.cols, tiling.INDEX)
+    first, samples = first_tile(tiling, tl.program_id(0)), decode(tiling.cols, tiling.INDEX)
     await_previous(tiling.DEPENDENT)
     mean = tl.full((tiling.ROWS, tiling.COLS), 0, formula.DTYPE)
     var = tl.zeros_like(mean)
     for start in range(0, samples, tiling.COLS):
         tile = moved(tiling, first, 0, start, True)
-        mean += tl.where(tile.valid, load(tensors.partial_centre, tiling.strides.partial_centre, tiling, tile), 0.0)
-        var += tl.where(tile.valid, load(tensors.partial_spread, tiling.strides.partial_spread, tiling, tile), 0.0)
+        mean += tl.where(tile.valid, load(tensors.partial_mean, tiling.strides.partial_mean, tiling, tile), 0.0)
+        var += tl.where(tile.valid, load(tensors.partial_var, tiling.strides.partial_var, tiling, tile), 0.0)
     mean, var = tl.sum(mean, 1, keep_dims=True) / samples, tl.sum(var, 1, keep_dims=True) / samples
-    publish(tensors, tiling, formula, first, mean, var, value_of(elements, formula.DTYPE))
+    store_statistics(tensors, tiling, formula, first, mean, var, value_of(elements, formula.DTYPE))
 
 
 @dataclass(frozen=True)
 class TrackedInstances:
-    """`norm` has the slots "mean" and "var" as its centre and spread, to be replaced by scratch memory."""
+    """`norm` has stand-ins as its `mean` and `var`, which `build` replaces by scratch memory."""
 
     norm: Reduction
     running_mean: View
@@ -58,12 +58,12 @@ class TrackedInstances:
 
     def build(self, config: Config, schedule: Schedule) -> None:
         space, formula = self.norm.space, self.norm.formula
-        samples, channels = space.views["centre"].shape[:2]
+        samples, channels = space.views["mean"].shape[:2]
         mean, var = (schedule.allocate((samples, channels), formula.compute_dtype(space)) for _ in range(2))
-        stored = replace(space, views={**space.views, "centre": mean, "spread": var})
+        stored = replace(space, views={**space.views, "mean": mean, "var": var})
         replace(self.norm, space=stored).build(config, schedule)
 
-        views = {"partial_centre": mean, "partial_spread": var}
+        views = {"partial_mean": mean, "partial_var": var}
         views |= {"running_mean": self.running_mean, "running_var": self.running_var}
         by_channel = Dim(channels, {role: view.strides[-1] for role, view in views.items()}, True, False)
         by_sample = Dim(samples, {role: channels * role.startswith("partial") for role in views}, False, True)

@@ -16,17 +16,17 @@ import triton.language as tl
 
 from ..._core.geometry import cdiv
 from ..._core.schedule import Schedule
-from ..common.axes import number, whole
+from ..common.axes import decode, number
 from ..common.dependent import admit_next, await_previous
 from ..common.space import Dim, collapse, extent
 from .apply import apply_tiles
-from .formula import Terms
+from .formula import FormulaArgs
 from .layout import Layout
 from .merged import Merge
 from .moments import Partials, take_partials
 from .tiles import Operands, Tiling
 
-_ROLE = "partial_spread"
+_ROLE = "partial_var"
 _CLEARED = 1024  # counters, by one program
 
 
@@ -37,29 +37,29 @@ class Pass(NamedTuple):
 
 @triton.jit
 def tritonops_norm_slabs(
-    tensors: Operands, measuring: Tiling, applying: Tiling, formula: Terms, merge: Merge, first: Pass, second: Pass,
-    start: tl.tensor, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    tensors: Operands, measuring: Tiling, applying: Tiling, formula: FormulaArgs, merge: Merge, first: Pass,
+    second: Pass, start: tl.tensor, PER_SPLIT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`counters` holds the tickets drawn, and then how many programs have finished each slab's first pass."""
-    firsts, seconds = whole(first.each, tl.int32), whole(second.each, tl.int32)
+    firsts, seconds = decode(first.each, tl.int32), decode(second.each, tl.int32)
     await_previous(measuring.DEPENDENT)
     admit_next(measuring.DEPENDENT)
-    if tensors.counters is None:  # the second pass leads, while its slab is still in L2
-        item = whole(start, tl.int32) + tl.program_id(0)
+    if tensors.counters is None:  # a launch starts with the second pass, whose slab is still in L2
+        item = decode(start, tl.int32) + tl.program_id(0)
         slab, place = item // (firsts + seconds), item % (firsts + seconds)
         is_first, place = place >= seconds, tl.where(place >= seconds, place - seconds, place)
-    else:  # the first pass leads, so that it is over before anyone waits for it
+    else:  # a stage starts with the first pass, so that it is over before any program waits for it
         item = tl.atomic_add(tensors.counters, 1, sem="relaxed")
         slab, place = item // (firsts + seconds), item % (firsts + seconds)
         is_first, place = place < firsts, tl.where(place < firsts, place, place - firsts)
 
     if is_first:
-        if slab * firsts + place < whole(first.total, tl.int32):
+        if slab * firsts + place < decode(first.total, tl.int32):
             take_partials(tensors, measuring, formula, slab * firsts + place, PER_SPLIT, STAGES)
         if tensors.counters is not None:
-            tl.debug_barrier()  # one thread speaks for the stores of all
+            tl.debug_barrier()  # one thread signals for the whole program, so all must have stored first
             tl.atomic_add(tensors.counters + 1 + slab, 1, sem="release")
-    elif (slab > 0) & ((slab - 1) * seconds + place < whole(second.total, tl.int32)):
+    elif (slab > 0) & ((slab - 1) * seconds + place < decode(second.total, tl.int32)):
         if tensors.counters is not None:
             while tl.atomic_add(tensors.counters + slab, 0, sem="acquire") < firsts:
                 pass
@@ -69,7 +69,7 @@ def tritonops_norm_slabs(
 @triton.jit
 def tritonops_clear_counters(tensors: Operands, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(tensors.counters + index, 0, index < whole(count, tl.int32))
+    tl.store(tensors.counters + index, 0, index < decode(count, tl.int32))
 
 
 def _outermost(dims: Sequence[Dim]) -> tuple[int, int]:
@@ -84,7 +84,13 @@ def units(partials: Partials, applying: Layout) -> int:
 
 
 def launch(
-    partials: Partials, applying: Layout, terms: Terms, merge: Merge, per_slab: int, tickets: bool, schedule: Schedule
+    partials: Partials,
+    applying: Layout,
+    terms: FormulaArgs,
+    merge: Merge,
+    per_slab: int,
+    tickets: bool,
+    schedule: Schedule,
 ) -> None:
     """`per_slab` counts `units`."""
     count, layouts = units(partials, applying), (partials.layout, applying)

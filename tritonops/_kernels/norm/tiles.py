@@ -14,14 +14,14 @@ import triton
 import triton.language as tl
 
 from ..._core.fused import EPILOGUE, PROLOGUE
-from ..common.axes import whole, within
+from ..common.axes import decode, within
 
-# The roles of a kernel's tensors. `centre` and `spread` are the statistics: a mean and a variance, or their like.
+# The roles of a kernel's tensors. formula.py says what `mean` and `var` are for each op.
 INPUTS = ("x", *PROLOGUE)
 PARAMETERS = ("weight", "bias", *EPILOGUE)
 RESULTS = ("y", "sum", "early_sum")  # the last is the sum, where a first pass stores it for the second to read
-PARTIALS = ("partial_centre", "partial_spread")
-STATISTICS = ("centre", "spread", "running_mean", "running_var")
+PARTIALS = ("partial_mean", "partial_var")
+STATISTICS = ("mean", "var", "running_mean", "running_var")
 ANGLES = ("cos", "sin")
 SCALES = ("scales", "static_scale")
 
@@ -92,13 +92,13 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def place(tiling: Tiling, program: tl.tensor) -> Tile:
+def first_tile(tiling: Tiling, program: tl.tensor) -> Tile:
     """A program's first tile."""
-    row_blocks = ((whole(tiling.rows, tiling.INDEX) - 1) // (tiling.ROWS * tiling.STACK) + 1).to(tl.int32)
+    row_blocks = ((decode(tiling.rows, tiling.INDEX) - 1) // (tiling.ROWS * tiling.STACK) + 1).to(tl.int32)
     col_blocks, span = 1, 0
     if tiling.span is not None:
-        span = whole(tiling.span, tiling.INDEX)
-        col_blocks = ((whole(tiling.cols, tiling.INDEX) + (tiling.LEAD - 1)) // span + 1).to(tl.int32)
+        span = decode(tiling.span, tiling.INDEX)
+        col_blocks = ((decode(tiling.cols, tiling.INDEX) + (tiling.LEAD - 1)) // span + 1).to(tl.int32)
     if tiling.ROWS_FIRST:
         row_block, rest = program % row_blocks, program // row_blocks
         col_block, batch = rest % col_blocks if tiling.BATCHED else rest, rest // col_blocks
@@ -106,7 +106,7 @@ def place(tiling: Tiling, program: tl.tensor) -> Tile:
         col_block, rest = program % col_blocks, program // col_blocks
         row_block, batch = rest % row_blocks if tiling.BATCHED else rest, rest // row_blocks
     row = row_block.to(tiling.INDEX) * (tiling.ROWS * tiling.STACK) + tl.arange(0, tiling.ROWS)[:, None]
-    start, end = col_block.to(tiling.INDEX) * span, whole(tiling.cols, tiling.INDEX)
+    start, end = col_block.to(tiling.INDEX) * span, decode(tiling.cols, tiling.INDEX)
     if tiling.LEAD > 0:  # a tile is one row
         start -= offset_of(tiling.strides.x, tiling, (batch, row_block, 0)) & tiling.LEAD
     return Tile(batch.to(tiling.INDEX), row, start, end, tl.full((), 1, tl.int1))
@@ -148,10 +148,10 @@ def offset_of(strides: Strides, tiling: Tiling, indices: tl.tuple) -> tl.tensor:
     """`indices` are those along the batch, the rows and the columns."""
     offset = tl.full((), 0, tiling.INDEX)
     for i in tl.static_range(len(strides.terms)):
-        index = indices[strides.terms[i].axis] // whole(tiling.sizes[strides.terms[i].below], tiling.INDEX)
+        index = indices[strides.terms[i].axis] // decode(tiling.sizes[strides.terms[i].below], tiling.INDEX)
         if strides.terms[i].size != 0:
-            index %= whole(tiling.sizes[strides.terms[i].size], tiling.INDEX)
-        offset += index * whole(strides.terms[i].stride, tiling.INDEX)
+            index %= decode(tiling.sizes[strides.terms[i].size], tiling.INDEX)
+        offset += index * decode(strides.terms[i].stride, tiling.INDEX)
     return offset
 
 
@@ -167,7 +167,7 @@ def locate(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, col
     offset += offset_of(strides, tiling, (tile.batch, tile.row, col))
     mask = tl.full((1, 1), 1, tl.int1)
     if strides.has_rows & (tiling.ROWS * tiling.STACK > 1):
-        mask &= tile.row < whole(tiling.rows, tiling.INDEX)
+        mask &= tile.row < decode(tiling.rows, tiling.INDEX)
     if strides.has_cols & (len(tile.valid.shape) > 0):
         mask &= col < tile.end
     return pointer + offset, mask
@@ -182,7 +182,7 @@ def locate_coarse(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Ti
 
 @triton.jit
 def _locate_shifted(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile) -> tl.tuple:
-    """Pointers, and the column at which each one's vector starts. The rounding only tells the compiler what holds."""
+    """Pointers, and the column at which each one's vector starts. Rounding the offset shows that it is aligned."""
     lane, offset = tl.arange(0, tiling.COLS)[None, :], offset_of(strides, tiling, (tile.batch, tile.row, tile.start))
     VECTOR: tl.constexpr = tiling.LEAD + 1
     return pointer + (offset // VECTOR * VECTOR + lane), lane // VECTOR * VECTOR + tile.start
@@ -203,7 +203,7 @@ def load(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, LAST_
         if strides.run != 0:
             # A vector can straddle two values, as it does two planes of 7 x 7: load its first and last, and choose.
             pointers, mask = locate(pointer, strides, tiling, tile, col + (strides.repeat - 1))
-            last, run = tl.load(pointers, mask), whole(tiling.sizes[strides.run], tiling.INDEX)
+            last, run = tl.load(pointers, mask), decode(tiling.sizes[strides.run], tiling.INDEX)
             is_first = tl.arange(0, strides.repeat)[None, None, :] < (run - col % run)[:, :, None]
             value = tl.reshape(tl.where(is_first, value[:, :, None], last[:, :, None]), (value.shape[0], tiling.COLS))
         elif (strides.repeat > 1) & (strides.repeat < tiling.COLS):

@@ -7,37 +7,34 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
-from ..._core.activation import parse_activation
 from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
 from ..._core.schedule import Config, Schedule
 from ..._core.symbolic import common_factor, example, is_symbolic, known
 from ..common.axes import number
 from ..common.dependent import admit_next, await_previous
 from . import window_taps
-from .fold import Fold, Tensors, combine, empty, merge, merge_lanes, read, sources_of
-from .window import Place, bounds, pool, store
-from .window_axes import Job, coordinates, decode, decode_extents
+from .addressing import Place, bounds
+from .fold import Fold, Tensors, combine, empty, load_taps, merge, merge_lanes, sources_of
+from .outputs import store_outputs
+from .reducing import reduce_windows
+from .window_axes import Job, coordinates, decode_all, decode_extents
 from .window_taps import Taps
 
 _MOST_STEPS = 1024  # a thread adds up its steps one after another, so more would cost digits
-_MOST_THREADS = 512
 # Lengths that a window which grows with the image is rounded up to. Each is a compile, and two axes multiply them.
 _DOUBLING = tuple(1 << n for n in range(48))
 _COARSE = tuple(3 * n for n in _DOUBLING)
 _FINE = (4, 8, 12, 16, *_COARSE[3:])  # where a load brings one element, a masked one costs as much as a real one
-_SATURATING = 4 / 7  # an estimate of the share of multiprocessors that can draw all that memory gives
-_LAUNCH_BYTES = 80_000  # and of what one reads in the time of a second launch
-_PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu", "clamp")
-_REGISTERS = 128
+_REGISTERS = 128  # of a thread, so that 16 warps fit a multiprocessor
 _MOST_PARTS = 65535  # of a grid's second axis
-_SCRATCH_BYTES = 1 << 19
+_SCRATCH_BYTES = 1 << 19  # that any call may take
+_SCRATCH_SHARE = 80  # beyond those, the input's bytes for each byte of scratch
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,8 @@ class Team:
     size: int
     across: int  # neighbouring threads that have outputs of their own, as channels do
     members: tuple[int, ...] = ()  # along each axis
-    pitches: tuple[int, ...] = ()  # cells from one member to the next
-    leaps: tuple[int, ...] = ()  # cells from one step to the next
+    pitches: tuple[int, ...] = ()  # elements from one member to the next
+    leaps: tuple[int, ...] = ()  # elements from one step to the next
     planes: int = 1  # in which the team takes the same window, to share the cost of finding it
     runs: bool = False  # whether windows are read by `_pool_run`
 
@@ -58,7 +55,7 @@ def tritonops_pool_bins(
     tensors: Tensors, sizes: tl.tuple, extents: tl.tuple, fold: Fold, WALK: tl.constexpr, TEAM: tl.constexpr
 ) -> None:
     extents = decode_extents(extents, WALK.index)
-    outputs, steps, steps_per_part = decode(sizes, WALK.index)
+    outputs, steps, steps_per_part = decode_all(sizes, WALK.index)
     serial, member = _assign(WALK, TEAM)
     valid, blocks = (serial < outputs) & (member == 0), coordinates(tl.minimum(serial, outputs - 1), extents)
     starts, limits, rest = (), (), member
@@ -83,7 +80,7 @@ def tritonops_pool_bins(
             for axis in tl.static_range(len(extents)):
                 origins += (starts[axis] + left % extents[axis].steps * TEAM.leaps[axis],)
                 left //= extents[axis].steps
-            found = pool(tensors, Place(origins, limits, extents), fold, WALK)
+            found = reduce_windows(tensors, Place(origins, limits, extents), fold, WALK)
         merged = ()
         for i in tl.static_range(len(cells)):
             merged += (merge(cells[i], found[i], fold),)
@@ -91,7 +88,7 @@ def tritonops_pool_bins(
 
     cells = [_merge_team(cell, fold, TEAM) for cell in cells]
     if tensors.partial_values is None:
-        store(tensors, cells, blocks, valid, extents, fold, WALK)
+        store_outputs(tensors, cells, blocks, valid, extents, fold, WALK)
     else:
         offsets = (part * outputs + serial) * WALK.axes[0].patch + tl.arange(0, WALK.axes[0].patch)[None, :]
         tl.store(tensors.partial_values + offsets, cells[0][0], valid)
@@ -105,7 +102,7 @@ def tritonops_merge_bins(
 ) -> None:
     WIDTH: tl.constexpr = WALK.axes[0].patch
     extents = decode_extents(extents, WALK.index)
-    outputs, parts = decode(sizes, WALK.index)
+    outputs, parts = decode_all(sizes, WALK.index)
     serial, member = _assign(WALK, TEAM)
     cell = empty(WIDTH, WALK, fold)
     await_previous(WALK.dependent)
@@ -117,7 +114,7 @@ def tritonops_merge_bins(
             part += (tl.load(tensors.partial_indices + offsets, mask, -1),)
         cell = merge(cell, part, fold)
     valid, blocks = (serial < outputs) & (member == 0), coordinates(tl.minimum(serial, outputs - 1), extents)
-    store(tensors, (_merge_team(cell, fold, TEAM),), blocks, valid, extents, fold, WALK)
+    store_outputs(tensors, (_merge_team(cell, fold, TEAM),), blocks, valid, extents, fold, WALK)
 
 
 @triton.jit
@@ -170,7 +167,7 @@ def _pool_run(
             pointers += (sources[i] + origin + positions if TAPS.varies[i] else sources[i] + rows[i],)
             masks += (left > (TAPS.loads[load].position if TAPS.varies[i] else 0),)
         inside = (positions < left) & (positions >= first - origin) if load == 0 else positions < left
-        found = (tl.where(inside, read(pointers, masks, fold), fold.FILL),)
+        found = (tl.where(inside, load_taps(pointers, masks, fold), fold.FILL),)
         if fold.INDEXED:
             found += (tl.where(inside, positions + (origin - rows[0]), -1),)
         if load == 0:
@@ -181,30 +178,6 @@ def _pool_run(
 
 
 class Bins(Job):
-    def heuristic(self) -> Config:
-        """One launch, in programs as large as it takes, unless those would leave too much of the GPU idle."""
-        multiprocessors = self.target.multiprocessors
-        across = self._across(8 if self._teams >= 8 * multiprocessors else 4)
-        team = min(self._wanted_team, _MOST_THREADS // across)
-        config = self._config(team, self._unroll, max(4, team * across // 32), waves=0)
-        programs = self._programs(config)
-        busiest = cdiv(programs, multiprocessors) * self.nbytes // programs * self._slowness
-        if busiest <= self.nbytes / (_SATURATING * multiprocessors) + _LAUNCH_BYTES:
-            return config
-        return self._config(self._wanted_team, self._unroll, 4, waves=8)
-
-    def candidates(self) -> Iterator[Config]:
-        usual = self._config(self._wanted_team, self._unroll, 4, waves=8)
-        team, unroll, loads = usual["team"], usual["unroll"], math.prod(self._loads)
-        for size in (team // 2, team, team * 2, team * 4):
-            for each in (unroll // 2, unroll, unroll * 2):
-                if size <= loads and (each == unroll or size * each < 2 * loads or self._plane_axis):
-                    yield self._config(size, each, 8 if size > 2 * team else 4, waves=8)
-        if self._teams * team < 1024 * self.target.multiprocessors and loads >= 4 * team * unroll:
-            yield from (usual.but(waves=waves) for waves in (2, 4, 16))
-            for warps, across in ((8, 4), (8, 8), (16, 4), (16, 8), (32, 4), (32, 8)):
-                yield self._config(32 * warps // self._across(across), unroll, warps, waves=0)
-
     def build(self, config: Config, schedule: Schedule) -> None:
         tensors, warps, size = self.tensors, config["warps"], config["team"]
         members, unrolled = self._arrange(size, config["unroll"])
@@ -223,7 +196,7 @@ class Bins(Job):
         outputs, length = math.prod(blocks), math.prod(map(cdiv, self._loads, covered))
         dtypes = [_torch_dtype(dtype) for dtype in (fold.DTYPE.value, walk.index)[: 2 if tensors.indices else 1]]
         part_bytes, usual = self.outputs * sum(dtype.itemsize for dtype in dtypes), example(length)
-        affordable = min(max(_SCRATCH_BYTES, self.nbytes // 80) // part_bytes, _MOST_PARTS)
+        affordable = min(max(_SCRATCH_BYTES, self.nbytes // _SCRATCH_SHARE) // part_bytes, _MOST_PARTS)
         idle = self.target.multiprocessors / self._programs(config)
         filling = int(min(config["waves"] * idle, max(usual // 2, min(usual, idle))))
         steps_per_part = cdiv(usual, clamp(max(filling, cdiv(usual, _MOST_STEPS)), 1, affordable))
@@ -296,39 +269,15 @@ class Bins(Job):
         return _COARSE if self.width > 1 else _FINE[:3] + _FINE[4:] if i else _FINE
 
     @property
-    def _slowness(self) -> float:
-        """Of one multiprocessor's reading. Alone, it has too few warps to hide a prologue's arithmetic."""
-        activation, _ = parse_activation(self.reducer.pre_activation)
-        return 1 if activation is None else 1.3 if activation in _PIECEWISE_LINEAR else 2
-
-    @property
     def _teams(self) -> int:
         """One for each output, or each vector of channels."""
         return self.outputs // (1 if self.axes[0].pooled else self.width)
-
-    @property
-    def _wanted_team(self) -> int:
-        """The smallest that reads whole sectors and fills the GPU."""
-        filling = ceil_pow2(cdiv(512 * self.target.multiprocessors * 15 // 16, self._teams))
-        busy = ceil_pow2(cdiv(2 * math.prod(self._rungs), self._unroll))  # a larger team has too little to do
-        coalesced = clamp(ceil_pow2(self._rungs[0]) // (8 if self._reads_runs else 4), 1, 32)
-        return max(min(filling, busy), coalesced)
-
-    @property
-    def _unroll(self) -> int:
-        """Loads that a thread has in flight."""
-        loads = clamp(128 // (self.width * self.tensors.x.dtype.itemsize), 8, 40)
-        return loads // (self.streams + bool(self.tensors.indices))
 
     @property
     def _plane_axis(self) -> int | None:
         """Along which a team may take several planes."""
         unpooled = (i for i, axis in enumerate(self.axes) if i and not axis.pooled)
         return next(unpooled, None) if self.axes[0].pooled and not self._reads_runs else None
-
-    def _across(self, most: int) -> int:
-        """Teams whose loads lie side by side."""
-        return 1 if self.axes[0].pooled else min(most, floor_pow2(self.axes[0].windows.size // self.width))
 
     def _programs(self, config: Config) -> int:
         return cdiv(self._teams * config["team"], config["planes"] * config["warps"] * 32)
@@ -348,17 +297,6 @@ class Bins(Job):
             shorter = (rung for rung in self._ladder(i) if rung < self._loads[i])
             sure = max(shorter, default=0) if windows.is_elastic else self._loads[i] * (not windows.is_ragged)
         return window_taps.spaced(unrolled, members * width * windows.dilation, width, sure // members)
-
-    def _config(self, team: int, unroll: int, warps: int, waves: int) -> Config:
-        """With `waves` programs for each multiprocessor, if need be by splitting windows; with 0, none is split."""
-        most = min(32 * warps // self._across(8 if waves else 4), floor_pow2(math.prod(self._rungs) // 2))
-        team, planes = clamp(team, 1, most), 1
-        members, unrolled = self._arrange(team, unroll)
-        one_step = all(n <= count * each for n, count, each in zip(self._rungs, members, unrolled, strict=True))
-        if self._plane_axis and one_step:  # and so never split between programs
-            spare = self._teams * team // (512 * self.target.multiprocessors)
-            planes = floor_pow2(min(unroll // math.prod(unrolled), spare, self.axes[self._plane_axis].windows.size, 8))
-        return Config.of("bins", team=team, unroll=unroll, planes=planes, warps=warps, waves=waves)
 
     def _arrange(self, team: int, unroll: int) -> tuple[list[int], list[int]]:
         """Members, and loads per member and step, along each axis. Inner axes are served first."""

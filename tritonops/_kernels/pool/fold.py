@@ -18,6 +18,7 @@ from ..._core.windows import Counted
 from ..common.axes import constants
 from ..common.epilogue import Activate, accumulator, activate, real, triton_dtype
 from ..common.power import Power, raised
+from .indices import across_lanes, in_any_order, in_order
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def sources_of(tensors: Tensors) -> tl.tuple:
 
 
 @triton.jit
-def read(pointers: tl.tuple, masks: tl.tuple, fold: Fold) -> tl.tensor:
+def load_taps(pointers: tl.tuple, masks: tl.tuple, fold: Fold) -> tl.tensor:
     """Taps as they enter the fold, from each source's pointers and mask. Padding comes after the prologue."""
     if fold.AS_LOADED:
         taps = tl.load(pointers[0], masks[0], fold.FILL).to(fold.DTYPE)
@@ -153,14 +154,11 @@ def read(pointers: tl.tuple, masks: tl.tuple, fold: Fold) -> tl.tensor:
 
 @triton.jit
 def combine(earlier: tl.tuple, later: tl.tuple, fold: Fold) -> tl.tuple:
-    """Of two tuples of cells, pair by pair. The earlier taps win a tie, and lose to a later NaN."""
+    """Of two tuples of cells, pair by pair. All of the earlier one's taps come first in their window."""
     cells = ()
     for i in tl.static_range(len(earlier)):
         if fold.INDEXED:
-            best, index = earlier[i]
-            value, its_index = later[i]
-            wins = (value > best) | (value != value) | (index < 0)
-            cells += ((tl.where(wins, value, best), tl.where(wins, its_index, index)),)
+            cells += (in_order(earlier[i], later[i]),)
         elif fold.MAXIMUM:
             cells += ((tl.maximum(earlier[i][0], later[i][0], propagate_nan=tl.PropagateNan.ALL),),)
         else:
@@ -172,12 +170,7 @@ def combine(earlier: tl.tuple, later: tl.tuple, fold: Fold) -> tl.tuple:
 def merge(cell: tl.tuple, other: tl.tuple, fold: Fold) -> tl.tuple:
     """Of two cells whose taps come in no particular order."""
     if fold.INDEXED:
-        best, index = cell
-        value, its_index = other
-        first_of_equals = (value == best) & ((index < 0) | ((its_index >= 0) & (its_index < index)))
-        last_nan = (value != value) & ((best == best) | (its_index > index))
-        wins = (value > best) | first_of_equals | last_nan
-        merged = tl.where(wins, value, best), tl.where(wins, its_index, index)
+        merged = in_any_order(cell, other)
     else:
         merged = combine((cell,), (other,), fold)[0]
     return merged
@@ -191,10 +184,7 @@ def merge_lanes(cell: tl.tuple, fold: Fold) -> tl.tuple:
         nan = values != values  # which tl.max would drop
         best = tl.max(tl.where(nan, fold.FILL, values), 1, keep_dims=True).to(fold.DTYPE)
         if fold.INDEXED:
-            last_nan = tl.max(tl.where(nan, cell[1], -1), 1, keep_dims=True)
-            ties = tl.where(values == best, cell[1], -1).to(tl.uint64 if cell[1].dtype == tl.int64 else tl.uint32)
-            any_nan = last_nan >= 0
-            index = tl.where(any_nan, last_nan, tl.min(ties, 1, keep_dims=True).to(cell[1].dtype))
+            any_nan, index = across_lanes(cell, best, nan)
         else:
             any_nan = tl.max(nan.to(tl.int32), 1, keep_dims=True) > 0
         if values.dtype.is_floating():

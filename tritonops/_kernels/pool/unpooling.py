@@ -13,7 +13,7 @@ import triton.language as tl
 from ..._core.geometry import View, cdiv
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
-from ..common.axes import Number, constants, dim_of, index_type, number, offset, steps, whole
+from ..common.axes import Number, constants, decode, dim_of, index_type, number, offset, steps
 from ..common.dependent import await_previous
 
 _CLEARED_BYTES = 16384  # by one program
@@ -40,7 +40,7 @@ class Walk(NamedTuple):
 @triton.jit
 def tritonops_unpool_clear(tensors: Tensors, elements: Number, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr) -> None:
     first = tl.program_id(0).to(tl.int64) * BLOCK
-    lanes, left = tl.arange(0, BLOCK), whole(elements, tl.int64) - first
+    lanes, left = tl.arange(0, BLOCK), decode(elements, tl.int64) - first
     zeros = tl.full((BLOCK,), 0, tl.float32)
     await_previous(DEPENDENT)
     if left >= BLOCK:  # a mask that may end anywhere would rule out wide stores
@@ -52,14 +52,14 @@ def tritonops_unpool_clear(tensors: Tensors, elements: Number, BLOCK: tl.constex
 @triton.jit
 def tritonops_unpool_scatter(tensors: Tensors, walk: Walk) -> None:
     serial = tl.program_id(0).to(walk.INDEX) * walk.BLOCK + tl.arange(0, walk.BLOCK)
-    elements = whole(walk.elements, walk.INDEX)
+    elements = decode(walk.elements, walk.INDEX)
     # Clamped rather than masked: neighbouring threads then take neighbouring elements, as the stores need.
     valid, serial = serial < elements, tl.minimum(serial, elements - 1)
     await_previous(walk.DEPENDENT)
     value = tl.load(tensors.x + offset(serial, walk.x))
     index = tl.load(tensors.indices + offset(serial, walk.indices))
-    target = offset(serial, walk.plane) + index.to(walk.INDEX) * whole(walk.plane_stride, walk.INDEX)
-    inside = (index >= 0) & (index < whole(walk.plane_size, walk.INDEX))
+    target = offset(serial, walk.plane) + index.to(walk.INDEX) * decode(walk.plane_stride, walk.INDEX)
+    inside = (index >= 0) & (index < decode(walk.plane_size, walk.INDEX))
     # Pooling gives the index -1 to a window that lies wholly in the padding.
     tl.device_assert(inside | (index == -1), "max_unpool: indices holds a value outside the result's plane")
     tl.store(tensors.y + target, value, valid & inside)

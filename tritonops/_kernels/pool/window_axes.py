@@ -19,13 +19,14 @@ from ..._core.geometry import VECTOR_BYTES, View
 from ..._core.symbolic import Computed, common_factor, example, is_symbolic, known, larger
 from ..._core.target import Target
 from ..._core.windows import Windows
-from ..common.axes import Number, index_type, number, stride_of, whole
+from ..common.axes import Number, decode, index_type, number, stride_of
 from .fold import Fold, Reducer, Tensors
 from .window_taps import Taps
 
-SHORT_ROW = 32
-_SMALL_BYTES = 2 << 20
-_USUAL_BATCH = 8
+SHORT_ROW = 32  # the side of the planes in a network's late layers
+BUSY_THREADS = 512  # on each multiprocessor, which are enough to hide memory's latency
+_SMALL_BYTES = 2 << 20  # memory delivers so little in less time than a launch takes
+_USUAL_BATCH = 8  # what every batch is planned as, for batch invariance
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Job:
 
     def flattened(self) -> Self:
         """With each axis that is pooled whole made part of the next: a 2 x 7 x 7 window of 7 x 7 planes is one run."""
-        return replace(self, axes=_joined(self.axes, functools.partial(_join_whole, [*self.sources, "flat"])))
+        return replace(self, axes=_joined(self.axes, functools.partial(_join_global, [*self.sources, "flat"])))
 
     @property
     def is_small(self) -> bool:
@@ -221,9 +222,9 @@ def _join_unpooled(inner: Axis, outer: Axis) -> Axis | None:
     return replace(inner, windows=Windows(size, size), fixed=False)
 
 
-def _join_whole(read: Sequence[str], inner: Axis, outer: Axis) -> Axis | None:
+def _join_global(read: Sequence[str], inner: Axis, outer: Axis) -> Axis | None:
     windows, size = outer.windows, inner.windows.size
-    if not (inner.pooled and outer.pooled and inner.windows.is_whole and outer.continues(inner, read)):
+    if not (inner.pooled and outer.pooled and inner.windows.is_global and outer.continues(inner, read)):
         return None
     if windows.adaptive or windows.dilation > 1:
         return None
@@ -233,13 +234,13 @@ def _join_whole(read: Sequence[str], inner: Axis, outer: Axis) -> Axis | None:
 
 
 @triton.jit
-def decode(numbers: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
-    return [whole(n, INDEX) for n in numbers]
+def decode_all(numbers: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+    return [decode(n, INDEX) for n in numbers]
 
 
 @triton.jit
 def decode_extents(extents: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
-    return [Extent(decode(extent[0], INDEX), *decode(extent[1:], INDEX)) for extent in extents]
+    return [Extent(decode_all(extent[0], INDEX), *decode_all(extent[1:], INDEX)) for extent in extents]
 
 
 def divisor(n: int) -> tuple[int, int]:

@@ -18,21 +18,21 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Loan:
+class Shuffle:
     """A cell that another thread of the warp has loaded."""
 
     position: int
-    lender: int  # counted from this thread
+    source_lane: int  # counted from this thread
     cell: int
 
 
 @dataclass(frozen=True)
 class Taps:
-    """Cells are numbered as they come: the elements of `loads`, then `loans`, then the outcome of each of `steps`."""
+    """Cells are numbered in this order: the elements of `loads`, the `shuffles`, and the outcome of each step."""
 
     patch: int  # outputs per thread
     loads: tuple[Load, ...] = ()
-    loans: tuple[Loan, ...] = ()
+    shuffles: tuple[Shuffle, ...] = ()
     steps: tuple[tuple[int, int], ...] = ()  # each combines two cells
     outputs: tuple[int, ...] = ()  # none where the loaded vector is the output as it stands
     rolled: bool = False  # a loop in place of all the above, over every `pitch`-th cell
@@ -55,7 +55,7 @@ def rolled(windows: Windows, patch: int) -> Taps:
 def sliding(windows: Windows, patch: int, runs_fit: bool, width: int = 1, shared: bool = False) -> Taps:
     """`patch` neighbouring windows. Their strides make up the thread's *run*, which lies in the input if `runs_fit`.
 
-    If `shared`, taps beyond the run are lent by their owners.
+    If `shared`, taps beyond the run come by warp shuffle from the threads in whose runs they lie.
     """
     geometry = map(int, (windows.kernel, windows.stride, windows.dilation, windows.before))  # these are compiled in
     return _sliding(*geometry, patch, width, shared, runs_fit)
@@ -68,13 +68,13 @@ def _sliding(
     run = patch * stride
     windows = [[output * stride + tap * dilation for tap in range(kernel)] for output in range(patch)]
     wanted = sorted({position - before for window in windows for position in window})
-    lent = [position for position in wanted if shared and not 0 <= position < run]
+    shuffled = [position for position in wanted if shared and not 0 <= position < run]
     loads = _covering(sorted({position % run for position in wanted}) if shared else wanted, width)
     loads = [replace(load, guarded=not (runs_fit and 0 <= load.position < run)) for load in loads]
     loaded = [load.position + i for load in loads for i in range(load.width)]
-    loans = [Loan(position, position // run, loaded.index(position % run)) for position in lent]
-    cells = {position + before: cell for cell, position in enumerate(loaded + lent)}
-    return Taps(patch, tuple(loads), tuple(loans), *_steps(windows, cells, max(1, kernel - 1) * dilation))
+    shuffles = [Shuffle(position, position // run, loaded.index(position % run)) for position in shuffled]
+    cells = {position + before: cell for cell, position in enumerate(loaded + shuffled)}
+    return Taps(patch, tuple(loads), tuple(shuffles), *_steps(windows, cells, max(1, kernel - 1) * dilation))
 
 
 def spaced(count: int, pitch: int, width: int, sure: int) -> Taps:

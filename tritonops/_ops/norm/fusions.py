@@ -15,10 +15,9 @@ from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
 from ..._kernels.common.epilogue import accumulator
 from ..._kernels.common.space import Space
-from ..._kernels.norm.apply import Elementwise
+from ..._kernels.norm.elementwise import Elementwise
 from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.reduction import Reduction
-from ..._kernels.norm.rows import WholeRows
 from ..._reference.fused import activate, take_steps
 from ..._runtime.planning import Call, Result, Views, result_slot
 from ..checks import require_broadcast, require_floats
@@ -40,11 +39,10 @@ def reduction(
     return Reduction(space, formula, sizes_of(space.views["x"], fixed))
 
 
-def whole_rows(operands: Mapping[str, View], formula: Formula) -> WholeRows:
+def over_rows(operands: Mapping[str, View], formula: Formula) -> Reduction:
     """Along the last dim. An operand may be shorter there, if the formula's last step knows by how much."""
     last = [len(operands["x"].shape) - 1]
-    space = Space.of(operands, last, last)
-    return WholeRows(space, formula, sizes_of(space.views["x"], last))
+    return reduction(operands, formula, last, last)
 
 
 def elementwise(operands: Mapping[str, View | None], formula: Formula, fixed: Collection[int]) -> Elementwise:

@@ -197,9 +197,9 @@ def moments(input: Tensor, dims: Ints, keepdim: bool = False) -> Call:
     shape = [1 if d in reduced else n for d, n in enumerate(input.shape) if keepdim or d in kept]
 
     def lower(views: Views) -> Problem:
-        statistics = {"centre": views["result"], "spread": views["result1"]}
+        statistics = {"mean": views["result"], "var": views["result1"]}
         if not keepdim:
-            statistics = along(views, kept, centre="result", spread="result1")
+            statistics = along(views, kept, mean="result", var="result1")
         return reduction({"x": views["input"]} | statistics, Formula(), reduced, model_dims(input))
 
     return Call(
@@ -224,7 +224,7 @@ def standardize(
     require_broadcast(input.shape, mean=mean, var=var, weight=weight, bias=bias)
 
     def lower(views: Views) -> Problem:
-        names = {"centre": "mean", "spread": "var", "weight": "weight", "bias": "bias"}
+        names = {"mean": "mean", "var": "var", "weight": "weight", "bias": "bias"}
         operands = fused.operands(views) | {role: views[name] for role, name in names.items() if name in views}
         return elementwise(operands, fused.formula(Formula(eps=eps)), model_dims(input))
 

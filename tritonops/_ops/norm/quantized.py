@@ -20,7 +20,7 @@ from ..._reference.quantization import quantize, scales_of
 from ..._runtime.planning import Call, Result, Views
 from ..checks import contiguous, require_rank, require_shape
 from ..shards import BY_ROWS
-from .fusions import Fusions, along, require_weight, rms_eps, whole_rows
+from .fusions import Fusions, along, over_rows, require_weight, rms_eps
 
 
 @operator(Facts("row norms", BY_ROWS))
@@ -87,8 +87,8 @@ class _Quantizer:
             else:
                 operands["static_scale"] = replace(views["scale"], shape=(), strides=())
             block = int(self._block) if self._block and self._block < self._shape[-1] else None
-            quantization = Quantization(self._dtype, block, self._power_of_two)
-            return whole_rows(operands, replace(self.fused.formula(formula), quantization=quantization))
+            quantization = Quantization(self._dtype, block, self._power_of_two, is_static=not scales)
+            return over_rows(operands, replace(self.fused.formula(formula), last_step=quantization))
 
         def compute(dtype: torch.dtype) -> list[Tensor]:
             (y, *sums), top = unquantized.reference(dtype), TOPS[self._dtype]

@@ -15,7 +15,7 @@ from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import contiguous, require_broadcast, require_floats, require_rank, require_shape
 from ..shards import BY_ROWS
-from .fusions import along, reduction, require_weight, rms_eps, whole_rows
+from .fusions import along, over_rows, reduction, require_weight, rms_eps
 
 
 @operator(Facts("row norms", BY_ROWS))
@@ -88,8 +88,8 @@ def rotary_rms_norm(
     def lower(views: Views) -> Problem:
         names = {"x": "input", "y": "result", "weight": "weight", "cos": "cos", "sin": "sin"}
         rotation = Rotation(int(size), bool(interleaved), by_pair=cos.shape[-1] != size)
-        formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None, rotation=rotation)
-        return whole_rows({role: views[name] for role, name in names.items() if name in views}, formula)
+        formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None, last_step=rotation)
+        return over_rows({role: views[name] for role, name in names.items() if name in views}, formula)
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
         y = reference.rms_norm(input.to(dtype), input.shape[-1:], weight, epsilon, weight_offset)

@@ -16,7 +16,7 @@ from ..._core.geometry import View, dense_strides
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, Sharding
 from ..._integration.operator import operator
-from ..._kernels.norm.apply import WithAside
+from ..._kernels.norm.elementwise import WithAside
 from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.running import TrackedInstances
 from ..._reference import norms as reference
@@ -54,10 +54,10 @@ def _channel_norm(
         operands = fused.operands(views) | along(views, [1], weight="weight", bias="bias")
         formula = fused.formula(Formula(eps=eps, momentum=momentum if updates else None))
         if dims is None:
-            operands |= along(views, [1], centre="running_mean", spread="running_var")
+            operands |= along(views, [1], mean="running_mean", var="running_var")
             return elementwise(operands, formula, fixed=[1])
         if updates and 0 not in dims and input.shape[0] > 1:
-            operands |= {role: per_channel(input, role) for role in ("centre", "spread")}
+            operands |= {role: per_channel(input, role) for role in ("mean", "var")}
             return TrackedInstances(reduction(operands, formula, dims, [1]), *(views[name] for name in _RUNNING))
         operands |= along(views, [1], running_mean="running_mean", running_var="running_var")
         return reduction(operands, formula, dims, fixed=[1])
@@ -157,9 +157,9 @@ def fold_batch_norm(
 
     def lower(views: Views) -> Problem:
         filters, formula = views["conv_weight"], Formula(eps=eps, sum_dtype=conv_weight.dtype)
-        scale = {role: views.get(name) for role, name in (("spread", "running_var"), ("weight", "weight"))}
+        scale = {role: views.get(name) for role, name in (("var", "running_var"), ("weight", "weight"))}
         by_filter = {role: view and view.spread([0], filters.shape) for role, view in scale.items()}
-        shift = {"x": views["conv_bias"], "centre": views["running_mean"]} if "conv_bias" in views else {}
+        shift = {"x": views["conv_bias"], "mean": views["running_mean"]} if "conv_bias" in views else {}
         # With no bias to centre, the mean is scaled and taken off the norm's bias instead.
         shift = shift or {"x": views["running_mean"]}
         operands = shift | scale | {"post_add": views.get("bias"), "y": views["result1"]}

@@ -86,10 +86,10 @@ def pooled(
     rank, result, integral = len(counts), resized(input, counts), input.dtype in _INTEGERS
 
     def lower(views: Views) -> Problem:
-        x, windows, whole = views["input"], make_windows(), None
+        x, windows, as_reduction = views["input"], make_windows(), None
         operands = {name: views[name].expand(x.shape) if name in views else None for name in PROLOGUE}
         tensors = Tensors(x=x, y=views["result"], indices=views.get("result1"), **operands)
-        if reducer.is_plain and not (indexed or integral) and all(each.is_whole for each in windows):
+        if reducer.is_plain and not (indexed or integral) and all(each.is_global for each in windows):
             formula = Formula(
                 "value",
                 "max" if reducer.maximum else "mean",
@@ -97,10 +97,10 @@ def pooled(
                 activation=fused.activation,
             )
             dims = range(len(x.shape) - rank, len(x.shape))
-            whole = reduction({"x": x, **operands, "spread": tensors.y}, formula, dims, [dims[0] - 1])
-        if whole and not x.numel:
-            return whole
-        return Pooling(tensors, reducer, windows, tuning_sizes(x.shape, rank), whole)
+            as_reduction = reduction({"x": x, **operands, "var": tensors.y}, formula, dims, [dims[0] - 1])
+        if as_reduction and not x.numel:
+            return as_reduction
+        return Pooling(tensors, reducer, windows, tuning_sizes(x.shape, rank), as_reduction)
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
         if not input.numel() or not math.prod(counts):  # all that can be left is an average of nothing

@@ -1,0 +1,1 @@
+"""Which configuration each algorithm takes untuned, and which others the tuner tries. Any of them is right."""

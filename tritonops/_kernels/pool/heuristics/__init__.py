@@ -1,0 +1,1 @@
+"""Which configuration each pooling algorithm takes untuned, and which others the tuner tries."""
