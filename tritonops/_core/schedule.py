@@ -7,13 +7,16 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import triton.language as tl
+from triton import JITFunction
 
 from .geometry import View, cdiv, dense_strides
 from .target import Target
+
+Tensors = tuple[View | None, ...]  # a named tuple, by role
 
 _SCRATCH_ALIGNMENT = 128
 _REGISTER_FILE = 65536
@@ -51,18 +54,18 @@ class Launch:
     ones' own constants at the kernel's first loop.
     """
 
-    kernel: Any
+    kernel: JITFunction
     grid: tuple[int, int, int]
-    tensors: Any
-    args: tuple[Any, ...]
-    options: dict[str, Any]  # for the compiler: num_warps and the like
+    tensors: Tensors
+    args: tuple[object, ...]
+    options: dict[str, int]  # for the compiler: num_warps and the like
 
     @property
     def name(self) -> str:
         return str(self.kernel.fn.__name__)
 
     @property
-    def marked_args(self) -> tuple[Any, ...]:
+    def marked_args(self) -> tuple[object, ...]:
         """With a `tl.constexpr` around those that the kernel's signature makes constants."""
         pairs = zip(self.args, _constant_parameters(self.kernel.fn)[1:], strict=True)
         return tuple(tl.constexpr(value) if is_constant else value for value, is_constant in pairs)
@@ -89,7 +92,8 @@ class Schedule:
         return view
 
     def launch(
-        self, kernel: Any, grid: int | Sequence[int], tensors: Any, *args: Any, warps: int, stages: int = 1,
+        self, kernel: JITFunction, grid: int | Sequence[int], tensors: Tensors, *args: object,
+        warps: int, stages: int = 1,
         registers: int | None = None,
         dependent: bool = False, asserts: bool = False,
     ) -> None:  # fmt: skip
@@ -100,7 +104,7 @@ class Schedule:
         """
         x, y, z = (*grid, 1, 1)[:3] if isinstance(grid, Sequence) else (grid, 1, 1)
         # Configurations count warps of 32 threads, so that a tile means the same registers on every GPU.
-        options: dict[str, Any] = {"num_warps": max(1, warps * 32 // self.target.warp_size), "num_stages": stages}
+        options = {"num_warps": max(1, warps * 32 // self.target.warp_size), "num_stages": stages}
         if registers and self.target.backend == "cuda":
             options["maxnreg"] = min(registers, _REGISTER_FILE // (32 * warps))
         if self.target.batch_invariant:  # which products join a sum differs from one kernel to the next

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from triton import JITFunction
 
 from .._compat.symbols import example_of
 
@@ -27,7 +28,7 @@ _assumptions: ContextVar[list[torch.SymBool] | None] = ContextVar("tritonops_ass
 class Computed:
     """A kernel argument that the host cannot write as an expression. The kernel starts with `function(size)`."""
 
-    function: Any  # a `triton.jit` function
+    function: JITFunction
     size: int
     like: object = None  # an ordinary argument of the same type, if the function costs next to nothing
 

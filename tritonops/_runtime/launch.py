@@ -129,7 +129,7 @@ def _interpreted(schedule: Schedule, given: Sequence[str], results: Sequence[Vie
         for view in (*results, *(view for view, _ in schedule.scratch)):
             slots[view.slot] = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
         for launch in schedule.launches:
-            operands = launch.tensors._make(
+            operands = type(launch.tensors)._make(  # type: ignore[attr-defined]
                 view and slots[view.slot].detach().view(view.dtype) for view in launch.tensors
             )
             with interpreted_asserts() if "debug" in launch.options else contextlib.nullcontext():

@@ -24,8 +24,8 @@ class Number(NamedTuple):
     cannot be turned off. An odd code is neither, so a new batch or image size finds its kernel ready.
     """
 
-    code: Any
-    unit: Any
+    code: Constant | int
+    unit: Constant
 
     @property
     def value(self) -> int:
@@ -47,8 +47,8 @@ def constants(**values: Any) -> dict[str, Any]:
 class Step(NamedTuple):
     """One dim of an axis, as one operand sees it."""
 
-    size: Any
-    stride: Any
+    size: Number
+    stride: Number
 
 
 def dim_of(views: Mapping[str, View], dim: int, fixed: bool = False) -> Dim:

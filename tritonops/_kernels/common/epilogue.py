@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -11,6 +11,9 @@ import triton.language as tl
 
 from ..._core.activation import Activation, parse_activation
 from ..._core.symbolic import Computed
+from .axes import Constant
+
+Real: TypeAlias = float | tuple[float, ...] | Computed  # a number among a kernel's arguments
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -23,7 +26,7 @@ def accumulator(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def real(value: float | None, compute: torch.dtype) -> Any:
+def real(value: float | None, compute: torch.dtype) -> Real | None:
     """A number as a kernel argument, for `value_of`.
 
     Triton passes a float as float32, and compiles anew for some integers. So a float64's bits travel as three floats.
@@ -58,9 +61,9 @@ def value_of(number: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 class Activate(NamedTuple):
-    a: Any
-    b: Any
-    name: Any
+    a: Real | None
+    b: Real | None
+    name: Constant
 
     @classmethod
     def of(cls, activation: Activation, compute: torch.dtype) -> Activate:

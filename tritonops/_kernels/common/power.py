@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from .epilogue import real, value_of
+from .axes import Constant
+from .epilogue import Real, real, value_of
 
 _SHORTCUTS = (-1, -0.75, -0.5, 0, 0.5, 1, 2, 3, 4)  # all other exponents share one kernel
 
 
 class Power(NamedTuple):
-    exponent: Any
-    of_minus_one: Any  # 1 or -1 for a whole exponent, and otherwise NaN
-    SHORTCUT: Any
+    exponent: Real | None
+    of_minus_one: Real | None  # 1 or -1 for a whole exponent, and otherwise NaN
+    SHORTCUT: Constant
 
     @classmethod
     def of(cls, exponent: float, compute: torch.dtype) -> Power:

@@ -8,14 +8,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..._core.geometry import View
 from ..._core.symbolic import known
-from ..common.axes import Step, constants, decode, dim_of, divide, number, offset, steps, stride_of, within
+from ..common.axes import (
+    Constant,
+    Number,
+    Step,
+    constants,
+    decode,
+    dim_of,
+    divide,
+    number,
+    offset,
+    steps,
+    stride_of,
+    within,
+)
 from ..common.space import Dim
 
 
@@ -116,18 +129,18 @@ class Convolution:
 class Edge(NamedTuple):
     """A `Side`, for the kernel."""
 
-    size: Any
-    outputs: Any
-    x_stride: Any
+    size: Number
+    outputs: Number
+    x_stride: Number
     taps: tuple[Step, ...]  # from a place along the depth to its distance from the window's corner
-    STRIDE: Any
-    BEFORE: Any
+    STRIDE: Constant
+    BEFORE: Constant
 
 
 class Window(NamedTuple):
-    height: Any
-    width: Any
-    x_stride: Any  # between images
+    height: Edge
+    width: Edge
+    x_stride: Number  # between images
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from ..._core.geometry import View, cdiv, ceil_pow2
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known
 from ..._core.target import Target
-from ..common.axes import constants, decode, divide, index_type, number, within
+from ..common.axes import Constant, Number, constants, decode, divide, index_type, number, within
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import Activate, accumulator, activate, triton_dtype
 from .conv import Convolution, Side
@@ -54,35 +54,35 @@ class Operands(NamedTuple):
 class Sweep(NamedTuple):
     """The height or the width, and how many outputs along it a thread takes."""
 
-    size: Any
-    outputs: Any
-    blocks: Any
-    BEFORE: Any
-    TAPS: Any
-    STRIDE: Any
-    DILATION: Any
-    BLOCK: Any  # 1 where there is dilation, so that the inputs needed are evenly spaced
+    size: Number
+    outputs: Number
+    blocks: Number
+    BEFORE: Constant
+    TAPS: Constant
+    STRIDE: Constant
+    DILATION: Constant
+    BLOCK: Constant  # 1 where there is dilation, so that the inputs needed are evenly spaced
 
 
 class Tiling(NamedTuple):
-    images: Any
-    CHANNELS: Any
-    MULTIPLIER: Any  # output channels for each input channel
-    BLOCK: Any
-    PLANAR: Any  # neighbouring threads lie along the width, not along the channels
-    LOOPED: Any
-    INDEX: Any
-    DTYPE: Any
-    DEPENDENT: Any
+    images: Number
+    CHANNELS: Constant
+    MULTIPLIER: Constant  # output channels for each input channel
+    BLOCK: Constant
+    PLANAR: Constant  # neighbouring threads lie along the width, not along the channels
+    LOOPED: Constant
+    INDEX: Constant
+    DTYPE: Constant
+    DEPENDENT: Constant
 
 
 class Place(NamedTuple):
     """Of an element in a 4-D tensor. For the weights, `image` is the filter."""
 
-    image: Any
-    channel: Any
-    row: Any
-    column: Any
+    image: tl.tensor
+    channel: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
 
 
 @triton.jit

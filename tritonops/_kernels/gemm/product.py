@@ -19,7 +19,7 @@ from ..._core.geometry import View
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known, smaller
 from ..._core.target import Target
-from ..common.axes import Number, constants, decode, divide, index_type, number, offset, steps, vector
+from ..common.axes import Constant, Number, Step, constants, decode, divide, index_type, number, offset, steps, vector
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import Activate, accumulator, activate, triton_dtype
 from ..common.space import Dim, collapse, extent
@@ -43,45 +43,45 @@ class Operands(NamedTuple):
 
 
 class Address(NamedTuple):
-    batch: Any
-    rows: Any
-    cols: Any
-    depth: Any
+    batch: tuple[Step, ...]
+    rows: tuple[Step, ...]
+    cols: tuple[Step, ...]
+    depth: tuple[Step, ...]
 
 
 class Tiling(NamedTuple):
-    tiles: Any
-    batch: Any
-    rows: Any
-    cols: Any
-    depth: Any
-    steps: Any  # along the depth, for each program
-    ROWS: Any
-    COLS: Any
-    DEPTH: Any
-    SPLITS: Any
-    PERSISTENT: Any
-    RAGGED: Any  # whether a step can reach past the depth
-    STRAIGHT: Any  # whether every step lies within the depth's innermost dim, and so within one tap of a window
-    TRANSPOSED: Any  # tiles are [COLS, ROWS], for a result that is contiguous along its rows
-    INDEX: Any
-    DEPENDENT: Any
+    tiles: Number
+    batch: Number
+    rows: Number
+    cols: Number
+    depth: Number
+    steps: Number  # along the depth, for each program
+    ROWS: Constant
+    COLS: Constant
+    DEPTH: Constant
+    SPLITS: Constant
+    PERSISTENT: Constant
+    RAGGED: Constant  # whether a step can reach past the depth
+    STRAIGHT: Constant  # whether every step lies within the depth's innermost dim, and so within one tap of a window
+    TRANSPOSED: Constant  # tiles are [COLS, ROWS], for a result that is contiguous along its rows
+    INDEX: Constant
+    DEPENDENT: Constant
 
 
 class Arithmetic(NamedTuple):
-    activation: Any
-    FACTOR: Any  # the dtype that both operands are multiplied in
-    PRECISION: Any
-    SUM: Any
-    EPILOGUE: Any
+    activation: Activate
+    FACTOR: Constant  # the dtype that both operands are multiplied in
+    PRECISION: Constant
+    SUM: Constant
+    EPILOGUE: Constant
 
 
 class Place(NamedTuple):
     """Of a tile of the result. Its rows and columns broadcast to its shape."""
 
-    batch: Any
-    row: Any
-    col: Any
+    batch: tl.tensor
+    row: tl.tensor
+    col: tl.tensor
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import triton
@@ -12,7 +12,8 @@ import triton.language as tl
 from ..._core.activation import Activation
 from ..._core.fused import PROLOGUE
 from ..._core.target import Target
-from ..common.epilogue import Activate, accumulator, activate, exp, real, triton_dtype, value_of
+from ..common.axes import Constant
+from ..common.epilogue import Activate, Real, accumulator, activate, exp, real, triton_dtype, value_of
 from ..common.space import Space
 from .last_step import PLAIN, LastStep
 from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load
@@ -89,22 +90,22 @@ class Formula:
 class FormulaArgs(NamedTuple):
     """A `Formula` as kernels take it."""
 
-    pre_activation: Any
-    activation: Any
-    gate_activation: Any
-    eps: Any
-    power: Any
-    weight_offset: Any
-    factor: Any
-    shift: Any
-    momentum: Any
-    SUM_DTYPE: Any
-    DTYPE: Any
-    MEASURE: Any
-    FOLD: Any
-    SCALE: Any
-    CHANNELS: Any
-    BATCH_INVARIANT: Any
+    pre_activation: Activate
+    activation: Activate
+    gate_activation: Activate
+    eps: Real
+    power: Real | None
+    weight_offset: Real | None
+    factor: Real | None
+    shift: Real | None
+    momentum: Real | None
+    SUM_DTYPE: Constant | None
+    DTYPE: Constant
+    MEASURE: Constant
+    FOLD: Constant
+    SCALE: Constant
+    CHANNELS: Constant  # or None
+    BATCH_INVARIANT: Constant
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton.language as tl
+from triton import JITFunction
 
 from ..._core.geometry import View, cdiv
 from ..._core.schedule import Schedule
@@ -49,7 +50,7 @@ class Layout:
     def _vector(self) -> int:
         return self.views["x"].vector if "x" in self.views else 1
 
-    def launch(self, schedule: Schedule, kernel: Any, *args: Any, warps: int) -> None:
+    def launch(self, schedule: Schedule, kernel: JITFunction, *args: object, warps: int) -> None:
         """`kernel(tensors, tiling, *args)`, which must call `await_previous`."""
         tiling = self.tiling(schedule, warps)
         schedule.launch(kernel, self.programs, Operands(**self.views), tiling, *args, warps=warps, dependent=True)

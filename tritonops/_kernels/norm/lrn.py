@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,6 +21,9 @@ from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import example, known
 from ..._core.target import Target
 from ..common.axes import (
+    Constant,
+    Number,
+    Step,
     constants,
     decode,
     dim_of,
@@ -35,7 +38,7 @@ from ..common.axes import (
 )
 from ..common.columns import join_columns, split_columns
 from ..common.dependent import await_previous
-from ..common.epilogue import accumulator, real, triton_dtype, value_of
+from ..common.epilogue import Real, accumulator, real, triton_dtype, value_of
 from ..common.power import Power, raised
 from ..common.space import Dim, collapse, extent
 
@@ -43,51 +46,51 @@ _MOST_UNROLLED = 17  # taps along one dim; wider windows loop
 
 
 class Tensors(NamedTuple):
-    x: Any
-    y: Any
+    x: View
+    y: View
 
 
 class Reach(NamedTuple):
     """One dim of the window. Across, the size and strides count vectors, and the taps elements."""
 
-    size: Any
-    x_stride: Any
-    y_stride: Any
-    before: Any
-    taps: Any
+    size: Number
+    x_stride: Number
+    y_stride: Number
+    before: Constant
+    taps: Constant
 
 
 class Walk(NamedTuple):
-    count: Any  # of positions, which stand for every dim but the one slid down
-    x: Any
-    y: Any
-    column: Any  # the steps that give a position's place across the window's dim
-    segments: Any  # programs that share the way down
-    BLOCK: Any
-    VECTOR: Any  # elements at each position, where vectors lie across the window
-    DEPTH: Any  # rows loaded before any is used
-    STEPS: Any
-    INDEX: Any
-    DEPENDENT: Any
+    count: Number  # of positions, which stand for every dim but the one slid down
+    x: tuple[Step, ...]
+    y: tuple[Step, ...]
+    column: tuple[Step, ...]  # the steps that give a position's place across the window's dim
+    segments: Number  # programs that share the way down
+    BLOCK: Constant
+    VECTOR: Constant  # elements at each position, where vectors lie across the window
+    DEPTH: Constant  # rows loaded before any is used
+    STEPS: Constant
+    INDEX: Constant
+    DEPENDENT: Constant
 
 
 class Response(NamedTuple):
     """`x * (k + coefficient * energy) ** power`, where the energy is a window's sum of squares."""
 
-    power: Any
-    k: Any
-    coefficient: Any
-    DTYPE: Any
+    power: Power
+    k: Real
+    coefficient: Real
+    DTYPE: Constant
 
 
 class Place(NamedTuple):
     """Of a program's positions."""
 
-    source: Any  # with target, pointers into row 0
-    target: Any
-    mask: Any
-    column: Any
-    first_row: Any
+    source: tl.tensor  # with target, pointers into row 0
+    target: tl.tensor
+    mask: tl.tensor
+    column: tl.tensor
+    first_row: tl.tensor
 
 
 @triton.jit

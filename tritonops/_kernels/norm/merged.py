@@ -5,14 +5,14 @@ Every program repeats the merge for the reductions that its own tile meets, so t
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..._core.geometry import cdiv, ceil_pow2
 from ..._core.symbolic import example, is_symbolic, known
-from ..common.axes import constants, decode, number
+from ..common.axes import Constant, Number, constants, decode, number
 from ..common.epilogue import value_of
 from ..common.space import collapse, extent
 from .formula import Formula, FormulaArgs, rstd_of
@@ -25,10 +25,10 @@ _ALWAYS = 256  # partial results that any program can merge
 
 
 class Merge(NamedTuple):
-    parts: Any
-    along: Any  # reductions that all the columns meet
-    GROUPS: Any  # reductions that a tile's columns can meet; 0 if they all lie in one
-    WRAPS: Any  # whether a tile's columns can come to the first of those again
+    parts: Parts
+    along: Number  # reductions that all the columns meet
+    GROUPS: Constant  # reductions that a tile's columns can meet; 0 if they all lie in one
+    WRAPS: Constant  # whether a tile's columns can come to the first of those again
 
 
 def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:

@@ -6,7 +6,7 @@ Kernels see the result as bytes, since Triton refuses even a pointer to a float8
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ..._core.quantized import LEAST_PEAK, TOPS
 from ..._core.target import INTERPRETING, Target
-from ..common.axes import constants
+from ..common.axes import Constant, constants
 from .last_step import LastStep, LastStepArgs, row_tiles
 from .statistics import peaks
 from .tiles import Operands, Tile, Tiling, load, locate_coarse, store
@@ -50,14 +50,14 @@ class Quantization(LastStep):
 class QuantizationArgs(NamedTuple):
     """A `Quantization` as kernels take it."""
 
-    DTYPE: Any
-    TOP: Any
-    FRACTION_BITS: Any
-    BIAS: Any  # of the exponent
-    NATIVE: Any  # whether the GPU has an instruction that rounds to nearest even and saturates
-    BLOCK: Any  # 0 for the whole row
-    POWER_OF_TWO: Any
-    HOLDS_ROW: Any  # whether the scale is a row's, and all its tiles are at hand
+    DTYPE: Constant
+    TOP: Constant
+    FRACTION_BITS: Constant
+    BIAS: Constant  # of the exponent
+    NATIVE: Constant  # whether the GPU has an instruction that rounds to nearest even and saturates
+    BLOCK: Constant  # 0 for the whole row
+    POWER_OF_TWO: Constant
+    HOLDS_ROW: Constant  # whether the scale is a row's, and all its tiles are at hand
 
 
 @triton.jit

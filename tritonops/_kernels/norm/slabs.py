@@ -8,7 +8,7 @@ only for programs with earlier tickets, which have started and wait for none, so
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ..._core.geometry import cdiv
 from ..._core.schedule import Schedule
-from ..common.axes import decode, number
+from ..common.axes import Number, decode, number
 from ..common.dependent import admit_next, await_previous
 from ..common.space import Dim, collapse, extent
 from .apply import apply_tiles
@@ -31,8 +31,8 @@ _CLEARED = 1024  # counters, by one program
 
 
 class Pass(NamedTuple):
-    each: Any  # programs of one slab
-    total: Any
+    each: Number  # programs of one slab
+    total: Number
 
 
 @triton.jit

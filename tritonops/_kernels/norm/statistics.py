@@ -6,13 +6,13 @@ deviations from it, so that a constant input has exactly its value as mean.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..common.axes import decode
-from ..common.epilogue import activate, exp, value_of
+from ..common.axes import Constant, Number, decode
+from ..common.epilogue import Real, activate, exp, value_of
 from ..common.fence import issue_loads
 from ..common.reproducible import reproducible_sum
 from .formula import FormulaArgs, load_inputs, prologue
@@ -24,14 +24,14 @@ INF = tl.constexpr(float("inf"))
 class Parts(NamedTuple):
     """The partial results of one reduction: `count` of them, the first `full` over `span` elements each."""
 
-    groups: Any  # reductions
-    pitch: Any  # from one reduction's results to the next one's
-    count: Any
-    full: Any
-    span: Any
-    tail: Any  # elements behind each of the others
-    elements: Any
-    BLOCK: Any
+    groups: Number  # reductions
+    pitch: Number  # from one reduction's results to the next one's
+    count: Real
+    full: Real
+    span: Real
+    tail: Real  # elements behind each of the others
+    elements: Real
+    BLOCK: Constant
 
 
 @triton.jit

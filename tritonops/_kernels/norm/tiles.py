@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..._core.fused import EPILOGUE, PROLOGUE
-from ..common.axes import decode, within
+from ..common.axes import Constant, Number, decode, within
 
 # The roles of a kernel's tensors. formula.py says what `mean` and `var` are for each op.
 INPUTS = ("x", *PROLOGUE)
@@ -44,51 +44,52 @@ class Term(NamedTuple):
     `below` and `size` are places in `Tiling.sizes`, so that operands which divide alike share the division.
     """
 
-    stride: Any
-    axis: Any  # 0 for the batch, 1 for rows, 2 for columns
-    below: Any
-    size: Any  # 0 for the outermost dim, which needs no remainder
+    stride: Number
+    axis: Constant  # 0 for the batch, 1 for rows, 2 for columns
+    below: Constant
+    size: Constant  # 0 for the outermost dim, which needs no remainder
 
 
 class Strides(NamedTuple):
-    terms: Any
-    has_rows: Any
-    has_cols: Any
-    tall: Any  # whether it is loaded for every row, even if it is the same for all
-    repeat: Any  # columns that share one load
-    run: Any  # 0, or the place in `Tiling.sizes` of how many columns share a value, if `repeat` does not divide that
-    shifted: Any  # whether `Tiling.LEAD` aligns its vectors
+    terms: tuple[Term, ...]
+    has_rows: Constant
+    has_cols: Constant
+    tall: Constant  # whether it is loaded for every row, even if it is the same for all
+    repeat: Constant  # columns that share one load
+    run: Constant  # where `Tiling.sizes` has how many columns share a value; 0 if `repeat` divides that
+    shifted: Constant  # whether `Tiling.LEAD` aligns its vectors
 
 
 class Tiling(NamedTuple):
-    strides: Any
-    rows: Any
-    cols: Any
-    sizes: Any
-    span: Any  # columns that one program takes; None for all there are
-    each_chunk: Any  # range(CHUNKS), for comprehensions: in Triton 3.6, a tile that is added to a tuple loses its names
-    each_of_stack: Any
-    ROWS: Any
-    COLS: Any
-    CHUNKS: Any  # tiles that lie side by side in one step along the columns
-    STACK: Any  # tiles that one program takes along the rows
-    RAGGED: Any  # how many of the last tiles can reach past the columns
-    LEAD: Any  # 0, or a vector less one: a row's tiles then start up to so far before it, at an aligned address
-    INDEX: Any
-    BATCHED: Any
-    ROWS_FIRST: Any  # which axis neighbouring programs lie along
-    DEPENDENT: Any
-    REPLICATED: Any  # whether a tile is so small that several warps may each hold a copy of an element
+    strides: Operands
+    rows: Number
+    cols: Number
+    sizes: tuple[Number, ...]
+    span: Number | None  # columns that one program takes; None for all there are
+    # range(CHUNKS) and range(STACK), for comprehensions: in Triton 3.6, a tile that is added to a tuple loses its names
+    each_chunk: tuple[Constant, ...]
+    each_of_stack: tuple[Constant, ...]
+    ROWS: Constant
+    COLS: Constant
+    CHUNKS: Constant  # tiles that lie side by side in one step along the columns
+    STACK: Constant  # tiles that one program takes along the rows
+    RAGGED: Constant  # how many of the last tiles can reach past the columns
+    LEAD: Constant  # 0, or a vector less one: a row's tiles then start up to so far before it, at an aligned address
+    INDEX: Constant
+    BATCHED: Constant
+    ROWS_FIRST: Constant  # which axis neighbouring programs lie along
+    DEPENDENT: Constant
+    REPLICATED: Constant  # whether a tile is so small that several warps may each hold a copy of an element
 
 
 class Tile(NamedTuple):
     """Where a tile lies."""
 
-    batch: Any
-    row: Any  # [ROWS, 1]
-    start: Any  # its first column
-    end: Any  # where the columns that it may take end
-    valid: Any  # [1, COLS]: which of its columns exist; a scalar where all do
+    batch: tl.tensor
+    row: tl.tensor  # [ROWS, 1]
+    start: tl.tensor  # its first column
+    end: tl.tensor  # where the columns that it may take end
+    valid: tl.tensor  # [1, COLS]: which of its columns exist; a scalar where all do
 
 
 @triton.jit

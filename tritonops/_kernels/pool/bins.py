@@ -215,8 +215,9 @@ class Bins(Job):
             size = 32 if parts > 16 else 4
             # It is told nothing of how the parts were loaded, so that one kernel serves all the ways.
             shared = self.arguments([Taps(each.patch) for each in taps], blocks, 1, 128, [number(0)] * len(taps))
+            parts_only = tensors._replace(**dict.fromkeys(self.sources))  # type: ignore[arg-type]
             schedule.launch(
-                tritonops_merge_bins, cdiv(outputs * size, 128), tensors._replace(**dict.fromkeys(self.sources)),
+                tritonops_merge_bins, cdiv(outputs * size, 128), parts_only,
                 (number(outputs), number(parts)), *shared, Team(size, 128 // size), warps=4, dependent=True,
             )  # fmt: skip
 

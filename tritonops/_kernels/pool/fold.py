@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ..._core.activation import Activation, parse_activation
+from ..._core.geometry import View
 from ..._core.windows import Counted
-from ..common.axes import constants
-from ..common.epilogue import Activate, accumulator, activate, real, triton_dtype
+from ..common.axes import Constant, constants
+from ..common.epilogue import Activate, Real, accumulator, activate, real, triton_dtype
 from ..common.power import Power, raised
 from .indices import across_lanes, in_any_order, in_order
 
@@ -53,37 +54,37 @@ def integer_bounds(activation: Activation, dtype: torch.dtype) -> tuple[int, int
 class Tensors(NamedTuple):
     """The first four are the *sources*, of which a tap is made."""
 
-    x: Any
-    pre_bias: Any
-    pre_mul: Any
-    pre_add: Any
-    y: Any
-    indices: Any
-    partial_values: Any = None
-    partial_indices: Any = None
+    x: View
+    pre_bias: View | None
+    pre_mul: View | None
+    pre_add: View | None
+    y: View
+    indices: View | None
+    partial_values: View | None = None
+    partial_indices: View | None = None
 
 
 class Fold(NamedTuple):
     """A `Reducer` as kernels take it."""
 
-    pre_activation: Any
-    activation: Any
-    power: Any  # with root, of Lp pooling
-    root: Any
-    stretches: Any  # for each axis, None or a further factor for its last window
-    factor: Any
-    low: Any  # with high, the activation of integers
-    high: Any
-    MAXIMUM: Any
-    INDEXED: Any
-    BIASES: Any  # whether there is a pre_bias
-    SCALES: Any  # whether there is a pre_mul
-    SHIFTS: Any  # whether there is a pre_add
-    SIGN: Any  # where not 0, taps are `SIGN * abs(x)`, and the result is multiplied by it again
-    AS_LOADED: Any  # whether taps need none of the above
-    FILL: Any  # stands for a tap in the padding
-    DTYPE: Any  # of cells
-    RESULT_DTYPE: Any  # of the arithmetic after the fold
+    pre_activation: Activate
+    activation: Activate
+    power: Power  # with root, of Lp pooling
+    root: Power
+    stretches: tuple[Real | None, ...]  # for each axis, None or a further factor for its last window
+    factor: Real
+    low: int | None  # with high, the activation of integers
+    high: int | None
+    MAXIMUM: Constant
+    INDEXED: Constant
+    BIASES: Constant  # whether there is a pre_bias
+    SCALES: Constant  # whether there is a pre_mul
+    SHIFTS: Constant  # whether there is a pre_add
+    SIGN: Constant  # where not 0, taps are `SIGN * abs(x)`, and the result is multiplied by it again
+    AS_LOADED: Constant  # whether taps need none of the above
+    FILL: Constant  # stands for a tap in the padding
+    DTYPE: Constant  # of cells
+    RESULT_DTYPE: Constant  # of the arithmetic after the fold
 
     @classmethod
     def of(cls, reducer: Reducer, tensors: Tensors, stretches: list[float]) -> Fold:

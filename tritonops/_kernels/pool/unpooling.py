@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,28 +13,28 @@ import triton.language as tl
 from ..._core.geometry import View, cdiv
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
-from ..common.axes import Number, constants, decode, dim_of, index_type, number, offset, steps
+from ..common.axes import Constant, Number, Step, constants, decode, dim_of, index_type, number, offset, steps
 from ..common.dependent import await_previous
 
 _CLEARED_BYTES = 16384  # by one program
 
 
 class Tensors(NamedTuple):
-    x: Any
-    indices: Any
-    y: Any
+    x: View | None
+    indices: View | None
+    y: View
 
 
 class Walk(NamedTuple):
-    x: Any  # the steps from an element's serial number to its offset
-    indices: Any
-    plane: Any  # likewise to the start of its plane in the result
-    elements: Any
-    plane_size: Any
-    plane_stride: Any  # from one index to the next
-    BLOCK: Any
-    INDEX: Any
-    DEPENDENT: Any
+    x: tuple[Step, ...]  # the steps from an element's serial number to its offset
+    indices: tuple[Step, ...]
+    plane: tuple[Step, ...]  # likewise to the start of its plane in the result
+    elements: Number
+    plane_size: Number
+    plane_stride: Number  # from one index to the next
+    BLOCK: Constant
+    INDEX: Constant
+    DEPENDENT: Constant
 
 
 @triton.jit

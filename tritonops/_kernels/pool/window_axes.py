@@ -59,19 +59,19 @@ class Walk:
 class Extent(NamedTuple):
     """The numbers of one axis. Each is a run-time argument or compiled in, as the walk chooses."""
 
-    source_strides: Any
-    flat_stride: Any
-    y_stride: Any
-    indices_stride: Any
-    size: Any  # with the next four, as in `Windows`
-    count: Any
-    span: Any
-    stride: Any
-    before: Any
-    blocks: Any  # threads' shares of the outputs
-    magic: Any  # with shift, divides by `blocks`
-    shift: Any
-    steps: Any  # that a thread takes through one window
+    source_strides: tl.tuple
+    flat_stride: tl.tensor
+    y_stride: tl.tensor
+    indices_stride: tl.tensor
+    size: tl.tensor  # with the next four, as in `Windows`
+    count: tl.tensor
+    span: tl.tensor
+    stride: tl.tensor
+    before: tl.tensor
+    blocks: tl.tensor  # threads' shares of the outputs
+    magic: tl.tensor  # with shift, divides by `blocks`
+    shift: tl.tensor
+    steps: tl.tensor  # that a thread takes through one window
 
 
 @dataclass(frozen=True)
