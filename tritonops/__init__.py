@@ -29,6 +29,7 @@ from ._ops.pool.adaptive import (
     adaptive_max_pool2d,
     adaptive_max_pool3d,
 )
+from ._ops.pool.sequences import sequence_pool
 from ._ops.pool.sliding import (
     avg_pool1d,
     avg_pool2d,
@@ -100,6 +101,7 @@ __all__ = [
     "rewrite",
     "rms_norm",
     "rotary_rms_norm",
+    "sequence_pool",
     "softmax",
     "standardize",
     "tuning",

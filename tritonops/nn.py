@@ -1,4 +1,4 @@
-"""torch.nn's norm and pooling modules on the kernels, and three that torch lacks.
+"""torch.nn's norm and pooling modules on the kernels, and four that torch lacks.
 
 Each takes its base class's arguments plus `activation=`, and has the same `state_dict`. Its `forward` takes the fused
 operands of its op by keyword. While autograd is recording for a module it uses PyTorch, and warns once.
@@ -25,6 +25,7 @@ from ._ops.forwards import FORWARDS, OnKernels, kernel, own_copy
 from ._patch.fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
 from ._reference import norms as reference
 from ._reference.fused import activate, take_steps
+from ._reference.sequences import sequence_pool
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -58,6 +59,7 @@ __all__ = [
     "MaxUnpool3d",
     "MeanVarianceNorm",
     "RMSNorm",
+    "SequencePool",
 ]
 
 # What `forward` takes by keyword, where the op does. Destinations are left out, since training could not honour them.
@@ -337,3 +339,25 @@ class MeanVarianceNorm(_WithoutCounterpart):
     def extra_repr(self) -> str:
         flags = f"normalize_variance={self.normalize_variance}, eps_inside_sqrt={self.eps_inside_sqrt}"
         return f"{self.dims}, eps={self.eps}, {flags}, activation={self.activation!r}"
+
+
+class SequencePool(nn.Module):
+    """`tritonops.sequence_pool`: from tokens to one embedding for each sequence. It has no parameters."""
+
+    def __init__(
+        self, mode: str = "mean", *, dimensions: int | None = None, normalize: bool = False, eps: float = 1e-12
+    ) -> None:
+        super().__init__()
+        self.mode, self.dimensions, self.normalize, self.eps = mode, dimensions, normalize, eps
+        self._warned: set[str] = set()
+
+    def forward(self, input: Tensor, mask: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        options = {"dimensions": self.dimensions, "normalize": self.normalize, "eps": self.eps}
+        if not needs_derivatives(self, input):
+            return kernel("sequence_pool")(input, self.mode, mask=mask, offsets=offsets, **options)
+        warn_once(self._warned, self, RECORDING)
+        wide = input[..., : self.dimensions].to(accumulator(input.dtype))
+        return sequence_pool(wide, self.mode, mask, offsets, self.normalize, self.eps).to(input.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.mode!r}, dimensions={self.dimensions}, normalize={self.normalize}, eps={self.eps}"

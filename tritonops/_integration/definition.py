@@ -165,6 +165,7 @@ class Definition:
     def _directed(self, call: Call, arguments: Arguments) -> Call:
         """With the first result's final dtype, where each result goes, and which of them are returned."""
         first, *others = call.results
+        arguments = arguments | dict.fromkeys(call.operands)
         out, out_dtype = arguments.get("out"), arguments.get("out_dtype")
         if out is not None and out_dtype not in (None, out.dtype):
             raise RuntimeError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._compat.dispatch import FunctionalTensorMode
+from .._core.quantized import FLOAT4
 from .._reference.quantization import rounded
 from .._runtime.planning import Result
 from .operator import OPERATORS
@@ -38,6 +39,8 @@ def _functionalize(op: CustomOp, mode: Any, overload: Any, types: Any, fields: S
         call = op.definition.validate(arguments)
         dtypes = [value.dtype for value in arguments.values() if isinstance(value, Tensor)]
         dtypes += [result.dtype for result in call.results]
+        if FLOAT4 in dtypes:
+            raise NotImplementedError(f"{op.definition.name}: torch has no conversion to float4 that it could export")
         values = call.reference(torch.float64 if torch.float64 in dtypes else torch.float32)
         made = dict(zip(call.slots, map(_like, call.results, values), strict=True))
         for slot in [slot for slot in made if slot in arguments]:  # `out` or `sum_out`

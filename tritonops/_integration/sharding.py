@@ -46,7 +46,7 @@ def _placements(op: CustomOp, sharding: Sharding, overload: Any, *fields: Any) -
     def placement(name: str, field: Any, dim: int) -> Any:
         if not _is_tensor(field):
             return None
-        if any(name == output.given for output in op.definition.outputs):  # one value for the whole tensor
+        if name in ("scale", "global_scale"):  # one value for the whole tensor
             return Replicate()
         if sharding.by_channel and name in _PARAMETERS:
             return Shard(0) if dim == 1 else Replicate()

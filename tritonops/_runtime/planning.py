@@ -47,6 +47,7 @@ class Call:
     reference: Callable[[torch.dtype], Sequence[Tensor]]  # plain torch, working in the given dtype; not yet rounded
     updates: tuple[str, ...] = ()  # arguments written beside the results
     in_place: tuple[str, ...] = ()  # arguments that a program reads just where it writes its results
+    operands: tuple[str, ...] = ()  # arguments that stand in for a result in other calls of the op, but not in this one
     # These two follow from the signature: for each result, the argument that receives it or else its `result_slot`.
     slots: Sequence[str] = ()
     returned: Sequence[str] = ()

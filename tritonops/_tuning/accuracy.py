@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.quantized import TOPS
-from .._reference.quantization import by_element, scales_of
+from .._core.quantized import E4M3, FLOAT4, Format, given_scale
+from .._reference.quantization import divisors, exact_scales, swizzled, unswizzled, widened
 from .._runtime.planning import Arguments, Request
 
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5, torch.float64: 1e-7}
@@ -35,49 +35,67 @@ class Quantized(NamedTuple):
     """What a quantized result must stand for. Codes cannot be compared: the least error can move one a whole step."""
 
     y: Tensor
-    scale: Tensor | None
-    block_size: int | None
-    power_of_two: bool
+    format: Format
+    scale: Tensor | None  # of the whole tensor
 
     @classmethod
     def of(cls, arguments: Arguments, values: Sequence[Tensor]) -> Quantized | None:
         """From a call's reference values. None for an op that does not quantize."""
         if "scales_out" not in arguments:
             return None
-        scale, block_size, scales_out = arguments["scale"], arguments["block_size"], arguments["scales_out"]
-        y = values[0] * by_element(values[1] if scale is None else scale.reshape(()), values[0].shape[-1], block_size)
-        is_exponent = scales_out is not None and scales_out.dtype == torch.float8_e8m0fnu
-        return cls(y, scale, block_size, arguments["power_of_two"] or is_exponent)
+        codes = cls(values[0], Format.of(arguments), given_scale(arguments))
+        return codes._replace(y=codes.y * divisors(codes.y, codes.format, codes._scales(values), codes.scale))
 
     @property
     def results(self) -> int:
         """How many it judges: the codes, and the scales unless they were given."""
-        return 1 + (self.scale is None)
+        return 1 + (self.format.scales_dtype is not None)
 
     @torch.no_grad()
     def error(self, results: Sequence[Tensor]) -> float:
         """Of the scales, and of `q * scales` beyond half a step of its format."""
-        q, y = results[0], self.y
-        scales = (results[1] if self.scale is None else self.scale.reshape(())).double()
-        if q.shape != y.shape or q.dtype not in TOPS:
+        q, y, format = widened(results[0]), self.y, self.format
+        if q.shape != y.shape or results[0].dtype != format.dtype:
             return math.inf
-        top, worst = TOPS[q.dtype], 0.0
-        if self.scale is None:
-            least = scales_of(y, top, self.block_size, power_of_two=False)
-            if not torch.equal(scales.isfinite(), least.isfinite()):
-                return math.inf
-            if self.power_of_two and (scales.nan_to_num(1, 1).frexp().mantissa != 0.5).any():
-                return math.inf
-            worst = error(scales / least, (scales / least).clamp(1, 1 + self.power_of_two))
-        each = by_element(scales, y.shape[-1], self.block_size)
-        codes = (y / each).clamp(-top, top)
-        if q.dtype == torch.int8:
-            codes, half_step = codes.nan_to_num(0), torch.full_like(codes, 0.5)
-        else:
-            kind = torch.finfo(q.dtype)
-            half_step = codes.abs().clamp(min=kind.tiny).log2().floor().exp2() * (kind.eps / 2)
-        nearest = torch.clamp(codes, q.double() - half_step, q.double() + half_step)
-        return max(worst, error(torch.where(codes.isnan(), q.double(), nearest) * each, codes * each))
+        scales = self._scales(results)
+        worst = 0.0 if scales is None else self._error_of_scales(scales, results[1])
+        each = divisors(y, format, scales, self.scale)
+        codes = (y / each).clamp(-format.top, format.top)
+        if format.dtype == torch.int8:
+            codes = codes.nan_to_num(0)
+        elif format.dtype == FLOAT4:  # which has no NaN: the scale tells of one
+            codes = torch.where(codes.isnan(), q, codes)
+        half_step = _half_step(codes, format.dtype)
+        nearest = torch.clamp(codes, q - half_step, q + half_step)
+        return max(worst, error(torch.where(codes.isnan(), q, nearest) * each, codes * each))
+
+    def _scales(self, results: Sequence[Tensor]) -> Tensor | None:
+        """By row and block."""
+        if self.format.scales_dtype is None:
+            return None
+        scales, (*rows, width) = results[1].double(), self.y.shape
+        return unswizzled(scales, (*rows, self.format.blocks(width))) if self.format.swizzled else scales
+
+    def _error_of_scales(self, scales: Tensor, stored: Tensor) -> float:
+        exact = exact_scales(self.y, self.format, self.scale).double()
+        if not torch.equal(scales.isfinite(), exact.isfinite()):
+            return math.inf
+        if self.format.swizzled and stored.view(torch.uint8)[swizzled(torch.ones_like(scales)) == 0].any():
+            return math.inf
+        if self.format.power_of_two and (scales.nan_to_num(1, 1).frexp().mantissa != 0.5).any():
+            return math.inf
+        least, most = exact, exact * (1 + self.format.power_of_two)
+        if self.format.is_nvfp4:
+            least, most = exact - _half_step(exact, E4M3), exact + _half_step(exact, E4M3)
+        return error(scales / exact, torch.clamp(scales, least, most) / exact)
+
+
+def _half_step(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Half the distance between the format's neighbouring values, around each of these."""
+    if dtype == torch.int8:
+        return torch.full_like(values, 0.5)
+    tiny, eps = (1.0, 0.5) if dtype == FLOAT4 else (torch.finfo(dtype).tiny, torch.finfo(dtype).eps)
+    return values.abs().clamp(min=tiny).log2().floor().exp2() * (eps / 2)
 
 
 class Expected:

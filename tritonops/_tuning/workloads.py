@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._core.files import cause, is_text, json_lines, read_json, shown, write_atomically
 from .._core.geometry import View, channels_last_order, dense_strides
-from .._core.quantized import TOPS
+from .._core.quantized import E4M3, FLOAT4, TOPS
 from .._core.target import Target
 from .._integration.operator import OPERATORS
 from .._runtime.planning import Arguments, Request
@@ -29,7 +29,7 @@ DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
     for name in (
         *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),
-        *("uint8", "int8", "int16", "int32", "int64", "bool"),
+        *("float4_e2m1fn_x2", "uint8", "int8", "int16", "int32", "int64", "bool"),
     )
 }
 
@@ -133,10 +133,17 @@ class Workload:
         """With values that keep results near 1, so that a tolerance means the same for every op."""
         if name == "indices":
             tensor.copy_(self._distinct_indices(tensor, generator))
+        elif name == "offsets":  # every token lies in a sequence, so that the bytes to move are known
+            even = torch.linspace(0, self.input.shape[0], len(tensor), dtype=torch.float64, device=tensor.device)
+            tensor.copy_(even.round())
+        elif name == "mask":  # likewise
+            memory.fill_(1)
         elif not tensor.is_floating_point():
             memory.random_(generator=generator)
         elif tensor.dtype.itemsize == 1:  # a destination, and torch draws no float8
-            memory.fill_(1)
+            memory.view(torch.uint8).fill_(1)
+        elif name in ("scale", "global_scale") and self.args.get("block_size"):  # which puts NVFP4's own near the top
+            memory.fill_(8 / (TOPS[FLOAT4] * TOPS[E4M3]))
         elif name == "scale":  # of which the largest results saturate
             memory.fill_(4 / TOPS[self.request().results[0].dtype])
         elif name in ("cos", "sin"):

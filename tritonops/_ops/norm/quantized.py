@@ -1,29 +1,53 @@
-"""Layer norm and RMS norm that write eight bits and their scales, as a quantized matrix product takes them."""
+"""Norms of the last dim whose result is quantized to four or eight bits."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from ..._core.quantized import BLOCK_SIZES, TOPS, Quantized
+from ..._core.geometry import View, dense_strides
+from ..._core.quantized import (
+    BLOCK_SIZES,
+    E4M3,
+    FLOAT4,
+    MX_BLOCK,
+    NVFP4_BLOCK,
+    TOPS,
+    Format,
+    Quantized,
+    given_scale,
+    swizzled_sizes,
+)
 from ..._core.schedule import Problem
-from ..._integration.definition import Facts
+from ..._integration.definition import Facts, Sharding
 from ..._integration.operator import operator
 from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.quantization import Quantization
 from ..._reference import norms as reference
-from ..._reference.quantization import quantize, scales_of
-from ..._runtime.planning import Call, Result, Views
+from ..._reference.quantization import divisors, scales_of, swizzled
+from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, require_rank, require_shape
-from ..shards import BY_ROWS
 from .fusions import Fusions, along, over_rows, require_weight, rms_eps
 
 
-@operator(Facts("row norms", BY_ROWS))
+def _traced(arguments: Arguments, op: Callable[[Arguments], Any]) -> Any:
+    """The overloads that take `scale` compute no scales, so NVFP4's goes to the op by its other name."""
+    is_moved = arguments["block_size"] == NVFP4_BLOCK and arguments["global_scale"] is None
+    return op({**arguments, "scale": None, "global_scale": arguments["scale"]} if is_moved else arguments)
+
+
+# Swizzled scales mix their rows, and so cannot be sharded.
+_FACTS = Facts(
+    "row norms", Sharding(lambda given, rank: range(rank) if given["swizzled"] else [rank - 1]), traced=_traced
+)
+
+
+@operator(_FACTS)
 def quantized_rms_norm(
     input: Tensor,
     weight: Tensor | None = None,
@@ -34,8 +58,9 @@ def quantized_rms_norm(
 ) -> Call:
     """`rms_norm` over the last dim, with fusions, as `(q, scales)` of which `q * scales` stands for the result.
 
-    `q` is float8_e4m3fn, or by `out_dtype` float8_e5m2 or int8. There is a scale for each row, or for each
-    `block_size` elements of it, or the one `scale` that is given.
+    `q` is float8_e4m3fn, or by `out_dtype` float8_e5m2, int8 or float4_e2m1fn_x2. There is a scale for each row,
+    or for each `block_size` elements of it, or the one `scale` that is given. float4 in blocks of 16 is NVFP4, where
+    `scale` multiplies the blocks' own. `swizzled` lays the scales out for Blackwell's block-scaled products.
     """
     quantizer = _Quantizer(input, keywords)
     require_shape(input.shape[-1:], weight=weight)
@@ -45,7 +70,7 @@ def quantized_rms_norm(
     return quantizer.call(formula, lambda s: reference.rms_norm(s, s.shape[-1:], weight, epsilon, weight_offset))
 
 
-@operator(Facts("row norms", BY_ROWS))
+@operator(_FACTS)
 def quantized_layer_norm(
     input: Tensor,
     weight: Tensor | None = None,
@@ -65,71 +90,85 @@ class _Quantizer:
     def __init__(self, input: Tensor, given: Quantized) -> None:
         self.fused = Fusions(input, given)
         require_rank(input, 1)
-        self._shape, self._dtype = input.shape, _result_dtype(given)
-        self._static, self._block = given.get("scale"), given.get("block_size")
-        self._scales_dtype = _scales_dtype(given.get("scales_out"))
-        self._power_of_two = bool(given.get("power_of_two")) or self._scales_dtype == torch.float8_e8m0fnu
-        if self._block is not None and not any(self._block == size for size in BLOCK_SIZES):
-            raise ValueError(f"block_size must be None or one of {BLOCK_SIZES}, got {self._block}")
-        if self._static is not None:
-            _require_static(self._static, given)
+        self._shape, self._format, self._scale = input.shape, Format.of(given), given_scale(given)
+        _require_format(self._format, given, input.shape[-1])
+        if self._scale is not None:
+            _require_scale(self._scale, self._format, given)
 
     def call(self, formula: Formula, norm: Callable[[Tensor], Tensor]) -> Call:
-        scales = [] if self._static is not None else [self._scales]
+        format, (*rows, width) = self._format, self._shape
+        scales = [] if format.scales_dtype is None else [contiguous(self._scales_shape, format.scales_dtype)]
 
         def lower(views: Views) -> Problem:
             operands = self.fused.operands(views, before_sum=1 + len(scales))
-            operands |= along(views, [len(self._shape) - 1], weight="weight", bias="bias")
+            operands |= along(views, [len(rows)], weight="weight", bias="bias")
             operands["y"] = replace(operands["y"], dtype=torch.int8)
-            if scales:
-                is_float32 = self._scales_dtype == torch.float32
+            if scale := views.get("scale") or views.get("global_scale"):
+                operands["static_scale"] = replace(scale, shape=(), strides=())
+            flat = views["result1"] if format.swizzled else None
+            if flat:  # the kernel finds a scale's place from its row's number, which these strides give
+                operands["scales"] = View(
+                    flat.slot, torch.uint8, (*rows, 1), (*dense_strides(rows), 0), flat.misalignment
+                )
+            elif scales:
+                is_float32 = format.scales_dtype == torch.float32
                 operands["scales"] = views["result1"] if is_float32 else replace(views["result1"], dtype=torch.uint8)
-            else:
-                operands["static_scale"] = replace(views["scale"], shape=(), strides=())
-            block = int(self._block) if self._block and self._block < self._shape[-1] else None
-            quantization = Quantization(self._dtype, block, self._power_of_two, is_static=not scales)
-            return over_rows(operands, replace(self.fused.formula(formula), last_step=quantization))
+            is_one_block = format.block and format.block >= width and not (format.swizzled or format.is_nvfp4)
+            step = Quantization(replace(format, block=None) if is_one_block else format, math.prod(rows), flat)
+            return over_rows(operands, replace(self.fused.formula(formula), last_step=step))
 
         def compute(dtype: torch.dtype) -> list[Tensor]:
-            (y, *sums), top = unquantized.reference(dtype), TOPS[self._dtype]
-            if self._static is not None:
-                return [quantize(y, self._static.reshape(()), top, None), *sums]
-            found = scales_of(y, top, self._block, self._power_of_two)
-            return [quantize(y, found, top, self._block), found, *sums]
+            y, *sums = unquantized.reference(dtype)
+            if not scales:
+                return [y / divisors(y, format, None, self._scale), *sums]
+            found = scales_of(y, format, self._scale)
+            return [y / divisors(y, format, found, self._scale), swizzled(found) if format.swizzled else found, *sums]
 
-        q = contiguous(self._shape, self._dtype)
-        unquantized = self.fused.call(q, lower, norm)
-        return replace(unquantized, results=[q, *scales, *unquantized.results[1:]], reference=compute)
+        q = contiguous((*rows, width // 2 if format.dtype == FLOAT4 else width), format.dtype)
+        unquantized = self.fused.call(contiguous(self._shape, format.dtype), lower, norm)
+        results = [q, *scales, *unquantized.results[1:]]
+        return replace(unquantized, results=results, reference=compute, operands=("scale",) * format.is_nvfp4)
 
     @property
-    def _scales(self) -> Result:
+    def _scales_shape(self) -> tuple[int, ...]:
         *rows, width = self._shape
-        blocks = 1 if self._block is None else (width + self._block - 1) // self._block
-        return contiguous((*rows, blocks), self._scales_dtype)
+        blocks = self._format.blocks(width)
+        return (math.prod(swizzled_sizes(math.prod(rows), blocks)),) if self._format.swizzled else (*rows, blocks)
 
 
-def _result_dtype(given: Quantized) -> torch.dtype:
-    out = given.get("out")
-    name, dtype = ("out", out.dtype) if out is not None else ("out_dtype", given.get("out_dtype"))
-    if dtype is not None and dtype not in TOPS:
-        raise RuntimeError(f"{name} must be float8_e4m3fn, float8_e5m2 or int8, got {dtype}")
-    return dtype or torch.float8_e4m3fn
+def _require_format(format: Format, given: Quantized, width: int) -> None:
+    dtype, block, scales_out = format.dtype, format.block, given.get("scales_out")
+    if dtype not in TOPS:
+        name = "out_dtype" if given.get("out") is None else "out"
+        raise RuntimeError(f"{name} must be float8_e4m3fn, float8_e5m2, int8 or float4_e2m1fn_x2, got {dtype}")
+    if block is not None and block not in BLOCK_SIZES:
+        raise ValueError(f"block_size must be None or one of {BLOCK_SIZES}, got {block}")
+    if format.is_nvfp4 and dtype != FLOAT4:
+        raise ValueError(f"block_size={block} is NVFP4, and needs out_dtype=torch.float4_e2m1fn_x2, got {dtype}")
+    if format.is_nvfp4 and format.power_of_two:
+        raise ValueError(f"block_size={block} is NVFP4, whose scales are {E4M3}, so it excludes power_of_two=True")
+    if format.swizzled and (block not in (NVFP4_BLOCK, MX_BLOCK) or dtype == torch.int8):
+        raise ValueError(
+            f"swizzled=True needs float8 or float4 in blocks of 32, or NVFP4, got {dtype} and block_size={block}"
+        )
+    if (dtype == FLOAT4 or format.swizzled) and width % (block or 2) != 0:
+        whole = f"block_size={block}" if block else "2"
+        raise ValueError(f"for float4 or swizzled scales, input's last size must be a multiple of {whole}, got {width}")
+    if scales_out is not None and format.scales_dtype not in (None, scales_out.dtype):
+        wanted = format.scales_dtype if format.is_nvfp4 or format.swizzled else "float32 or float8_e8m0fnu"
+        raise RuntimeError(f"scales_out must be {wanted}, got {scales_out.dtype}")
 
 
-def _scales_dtype(scales_out: Tensor | None) -> torch.dtype:
-    if scales_out is not None and scales_out.dtype not in (torch.float32, torch.float8_e8m0fnu):
-        raise RuntimeError(f"scales_out must be float32 or float8_e8m0fnu, got {scales_out.dtype}")
-    return torch.float32 if scales_out is None else scales_out.dtype
-
-
-def _require_static(scale: Tensor, given: Quantized) -> None:
+def _require_scale(scale: Tensor, format: Format, given: Quantized) -> None:
     if scale.dtype != torch.float32 or scale.numel() != 1:
         raise RuntimeError(f"scale must be one float32 element, got {scale.dtype} of shape {tuple(scale.shape)}")
+    if given.get("global_scale") is not None and (given.get("scale") is not None or not format.is_nvfp4):
+        raise ValueError(f"global_scale is NVFP4's scale, so it needs block_size={NVFP4_BLOCK} and excludes scale")
     others = {
         f"block_size={given.get('block_size')}": given.get("block_size") is not None,
         "power_of_two=True": given.get("power_of_two"),
         "scales_out": given.get("scales_out") is not None,
     }
     for other, is_given in others.items():
-        if is_given:
+        if is_given and not format.is_nvfp4:
             raise ValueError(f"scale replaces the computed scales, so it excludes {other}")

@@ -1,0 +1,58 @@
+"""How many columns a program of `sequence_pool` takes, and whether programs share a sequence's tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...._core.geometry import cdiv, ceil_pow2, clamp, powers_of_two
+from ...._core.schedule import Config, Sizes
+from ...._core.target import Target
+from ...common.space import wasted
+from ..sequences import LOADS, Sequences
+
+_FULL = 31 / 32  # of the multiprocessors: 128 programs fill an H100's 132 well enough
+_BUSY_WARPS = 32  # on each multiprocessor, which are enough to hide memory's latency
+_FEWEST_WARPS, _MOST_WARPS = 4, 16  # 4 fill a multiprocessor's schedulers; 16 still get 128 registers a thread
+_MOST_CHUNKS = 4  # of a program's columns: each has accumulators of its own
+_MOST_WASTE = 1 / 8  # of lanes, beyond the width that wastes least
+_LINE_VECTORS = 8  # a cache line: the fewest columns that a program reads of each token
+_SHORT_BYTES = 128 << 10  # of a sequence, which one program reads in less time than a second launch takes
+
+
+@dataclass(frozen=True)
+class SequencePooling(Sequences):
+    def sizes(self) -> Sizes:
+        return Sizes((self.width,), (self.y.shape[0], self.length))
+
+    def heuristic(self, target: Target) -> Config:
+        if target.batch_invariant:  # the order of a sum must follow from the width alone
+            return self._narrow(_FEWEST_WARPS, waves=0)
+        batch, full = self.y.shape[0], int(_FULL * target.multiprocessors)
+        is_short = self.length * self.width * self.x.dtype.itemsize <= _SHORT_BYTES
+        if is_short or batch >= (full if self.normalize else 4 * full):
+            vectors = self.length * cdiv(self.width, self.x.vector)  # more warps than these keep busy would idle
+            warps = min(cdiv(_BUSY_WARPS * target.multiprocessors, batch), cdiv(vectors, 32 * LOADS))
+            return self._whole_rows(clamp(ceil_pow2(warps), _FEWEST_WARPS, _MOST_WARPS))
+        # One program of the second launch merges all that a sequence leaves, so there it pays to have few, large ones.
+        return self._narrow(_MOST_WARPS, waves=1) if self.normalize else self._narrow(8, waves=4)
+
+    def candidates(self, target: Target) -> Iterator[Config]:
+        for warps in (4, 8, 16):
+            yield self._whole_rows(warps)
+            if self.length > LOADS:
+                yield from (self._narrow(warps, waves) for waves in (0, 16 // warps, 32 // warps))
+
+    def _whole_rows(self, warps: int) -> Config:
+        """With as many more warps as it takes to hold a row. A row too long even for those is shared out by columns."""
+        vector = self.x.vector
+        warps = clamp(ceil_pow2(cdiv(self.width, 32 * vector * _MOST_CHUNKS)), warps, _MOST_WARPS)
+        widths = powers_of_two(1, min(ceil_pow2(self.width), 32 * warps * vector))
+        widths = [cols for cols in widths if cdiv(self.width, cols) <= _MOST_CHUNKS] or widths[-1:]
+        least = min(wasted(self.width, cols) for cols in widths)
+        cols = max(cols for cols in widths if wasted(self.width, cols) <= least + _MOST_WASTE)
+        return Config.of("sequences", cols=cols, chunks=min(cdiv(self.width, cols), _MOST_CHUNKS), warps=warps, waves=0)
+
+    def _narrow(self, warps: int, waves: int) -> Config:
+        cols = min(_LINE_VECTORS * self.x.vector, ceil_pow2(self.width))
+        return Config.of("sequences", cols=cols, chunks=1, warps=warps, waves=waves)

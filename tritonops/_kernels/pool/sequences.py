@@ -1,0 +1,322 @@
+"""Pools each sequence of tokens to one vector, and can scale that to unit length.
+
+A program takes some columns of some tokens of one sequence. It first finds which of those tokens count, and reads no
+others. Where it has all the tokens, and all the columns if they are to be normalized, it finishes the result itself.
+Otherwise it leaves a partial result, and a second launch merges those in a fixed order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..._core.geometry import View, cdiv, ceil_pow2, clamp
+from ..._core.schedule import Config, Schedule
+from ..._core.symbolic import common_factor, example, known
+from ..common.axes import Constant, Number, constants, decode, index_type, number, stride_of
+from ..common.dependent import admit_next, await_previous
+from ..common.epilogue import Real, accumulator, real, triton_dtype, value_of
+from ..common.fence import issue_loads
+from ..common.reproducible import reproducible_sum
+
+LOADS = 8  # vectors that a thread has in flight
+_SCANNED = 4  # elements of the mask that a thread looks at in one step
+_MERGE_ELEMENTS = 64  # of a thread's registers, in the second launch
+_MERGE_COLS = 4096  # that it holds at once
+
+
+class Tensors(NamedTuple):
+    x: View | None
+    mask: View | None
+    offsets: View | None
+    y: View | None
+    partials: View | None = None  # [batch, splits, pitch]
+    counts: View | None = None  # [batch, splits]: the tokens behind each partial result
+
+
+class Strides(NamedTuple):
+    x: tuple[Number, ...]  # by sequence, token and column
+    mask: tuple[Number, ...]  # by sequence and token
+    y: tuple[Number, ...]  # by sequence and column
+    offsets: Number
+    PITCH: Constant  # of the partial results
+
+
+class Pool(NamedTuple):
+    strides: Strides
+    tokens: Number  # of each padded sequence, or of all packed ones
+    splits: Number  # programs that share a sequence's tokens
+    eps: Real
+    each_chunk: tuple[Constant, ...]
+    WIDTH: Constant
+    MODE: Constant
+    NORMALIZE: Constant
+    ROWS: Constant  # of a tile: tokens, or partial results
+    COLS: Constant
+    UNROLL: Constant  # tiles of tokens that are loaded at once
+    SCAN: Constant  # elements of the mask, likewise
+    FILL: Constant  # stands for a token that does not count
+    DTYPE: Constant
+    INDEX: Constant
+    BATCH_INVARIANT: Constant
+    DEPENDENT: Constant
+
+
+@triton.jit
+def tritonops_pool_sequences(tensors: Tensors, pool: Pool) -> None:
+    SPAN: tl.constexpr = pool.COLS * len(pool.each_chunk)
+    BLOCKS: tl.constexpr = (pool.WIDTH + SPAN - 1) // SPAN
+    part, splits = (tl.program_id(0) // BLOCKS).to(pool.INDEX), decode(pool.splits, pool.INDEX)
+    first_col = (tl.program_id(0) % BLOCKS).to(pool.INDEX) * SPAN
+    cols = [first_col + k * pool.COLS + tl.arange(0, pool.COLS)[None, :] for k in pool.each_chunk]
+    await_previous(pool.DEPENDENT)
+    admit_next(pool.DEPENDENT & (tensors.partials is not None))
+
+    start, end, count = _find_tokens(tensors, pool, part // splits, part % splits)
+    totals = _reduce_tokens(tensors, pool, part // splits, start, end, count, cols)
+
+    if tensors.partials is None:
+        pooled = [_pooled(totals[k], count, cols[k], pool) for k in pool.each_chunk]
+        squares = tl.zeros((1, pool.COLS), pool.DTYPE)
+        for k in tl.static_range(len(cols)):
+            squares += pooled[k] * pooled[k]
+        divisor = _divisor(squares, count, pool)
+        for k in tl.static_range(len(cols)):
+            _store(tensors, pool, part, cols[k], pooled[k] / divisor)
+    else:
+        for k in tl.static_range(len(cols)):
+            tl.store(tensors.partials + part * pool.strides.PITCH + cols[k], totals[k], cols[k] < pool.strides.PITCH)
+        tl.store(tensors.counts + part, count, first_col == 0)
+
+
+@triton.jit
+def tritonops_merge_sequences(tensors: Tensors, pool: Pool) -> None:
+    """A program takes COLS columns, or all of them in turn if they are to be normalized."""
+    BLOCKS: tl.constexpr = (pool.WIDTH + pool.COLS - 1) // pool.COLS
+    PROGRAMS: tl.constexpr = 1 if pool.NORMALIZE else BLOCKS  # of one sequence
+    sequence = (tl.program_id(0) // PROGRAMS).to(pool.INDEX)
+    col = (tl.program_id(0) % PROGRAMS).to(pool.INDEX) * pool.COLS + tl.arange(0, pool.COLS)[None, :]
+    await_previous(pool.DEPENDENT)
+
+    pooled, count = _merged(tensors, pool, sequence, col)
+    squares = pooled * pooled
+    for block in range(1, BLOCKS // PROGRAMS):
+        others, _ = _merged(tensors, pool, sequence, col + block * pool.COLS)
+        squares += others * others
+    divisor = _divisor(squares, count, pool)
+    _store(tensors, pool, sequence, col, pooled / divisor)
+    for block in range(1, BLOCKS // PROGRAMS):
+        others, _ = _merged(tensors, pool, sequence, col + block * pool.COLS)
+        _store(tensors, pool, sequence, col + block * pool.COLS, others / divisor)
+
+
+@triton.jit
+def _counts(tensors: Tensors, pool: Pool, sequence: tl.tensor, token: tl.tensor, asked: tl.tensor) -> tl.tensor:
+    """Whether each token counts. One that is not `asked` about is taken to."""
+    by_sequence, by_token = [decode(stride, pool.INDEX) for stride in pool.strides.mask]
+    value = tl.load(tensors.mask + sequence * by_sequence + token * by_token, asked, other=1)
+    return (value.to(tl.float32) if value.dtype == tl.bfloat16 else value) != 0
+
+
+@triton.jit
+def _find_tokens(tensors: Tensors, pool: Pool, sequence: tl.tensor, split: tl.tensor) -> tl.tuple:
+    """Of a program's share of a sequence: the first token that counts, the one after the last, and how many do."""
+    start, end = tl.full((), 0, pool.INDEX), decode(pool.tokens, pool.INDEX)
+    if tensors.offsets is not None:
+        stride = decode(pool.strides.offsets, pool.INDEX)
+        low, high = tl.load(tensors.offsets + sequence * stride), tl.load(tensors.offsets + (sequence + 1) * stride)
+        start = tl.minimum(tl.maximum(low, 0), end).to(pool.INDEX)
+        end = tl.minimum(tl.maximum(high, start), end).to(pool.INDEX)
+    share = tl.cdiv(end - start, decode(pool.splits, pool.INDEX))
+    start = tl.minimum(start + split * share, end)
+    end = tl.minimum(start + share, end)
+    count = end - start
+    if tensors.mask is not None:
+        first, last = tl.zeros((pool.SCAN,), pool.INDEX) + end, tl.zeros((pool.SCAN,), pool.INDEX) + start
+        seen = tl.zeros((pool.SCAN,), pool.INDEX)
+        for step in range(start, end, pool.SCAN):
+            token = step + tl.arange(0, pool.SCAN)
+            counts = (token < end) & _counts(tensors, pool, sequence, token, token < end)
+            first, last = tl.where(counts, tl.minimum(first, token), first), tl.where(counts, token + 1, last)
+            seen += counts.to(pool.INDEX)
+        start, end, count = tl.min(first), tl.max(last), tl.sum(seen)
+    if pool.MODE == "first":
+        end, count = tl.minimum(end, start + 1), tl.minimum(count, 1)
+    elif pool.MODE == "last":
+        start, count = tl.maximum(start, end - 1), tl.minimum(count, 1)
+    return start, end, count
+
+
+@triton.jit
+def _reduce_tokens(
+    tensors: Tensors, pool: Pool, sequence: tl.tensor, start: tl.tensor, end: tl.tensor, count: tl.tensor,
+    cols: tl.tuple,
+) -> tl.tuple:  # fmt: skip
+    """The sum or the maximum of the tokens that count, for each tile of columns."""
+    by_sequence, by_token, by_col = [decode(stride, pool.INDEX) for stride in pool.strides.x]
+    has_gaps = count < end - start  # usually not, and the loads of tokens then need not wait for those of the mask
+    totals = [tl.full((pool.ROWS, pool.COLS), pool.FILL, pool.DTYPE) for _ in pool.each_chunk]
+    for step in range(start, end, pool.ROWS * pool.UNROLL):
+        loaded = ()
+        for i in tl.static_range(pool.UNROLL):
+            token = step + i * pool.ROWS + tl.arange(0, pool.ROWS)[:, None]
+            counts = token < end
+            if tensors.mask is not None:
+                counts &= _counts(tensors, pool, sequence, token, counts & has_gaps)
+            row = tensors.x + sequence * by_sequence + token * by_token
+            loaded += ([tl.load(row + col * by_col, counts & (col < pool.WIDTH), pool.FILL) for col in cols],)
+        issue_loads()
+        for i in tl.static_range(pool.UNROLL):
+            totals = [_combine(totals[k], loaded[i][k].to(pool.DTYPE), pool) for k in pool.each_chunk]
+    return [_fold_rows(total, pool) for total in totals]
+
+
+@triton.jit
+def _merged(tensors: Tensors, pool: Pool, sequence: tl.tensor, col: tl.tensor) -> tl.tuple:
+    """A sequence's pooled columns, from its partial results, and how many tokens count."""
+    splits = decode(pool.splits, pool.INDEX)
+    totals, counts = tl.full((pool.ROWS, pool.COLS), pool.FILL, pool.DTYPE), tl.zeros((pool.ROWS, 1), pool.INDEX)
+    for first in range(0, splits, pool.ROWS):
+        split = first + tl.arange(0, pool.ROWS)[:, None]
+        part, exists = sequence * splits + split, split < splits
+        values = tl.load(
+            tensors.partials + part * pool.strides.PITCH + col, exists & (col < pool.strides.PITCH), pool.FILL
+        )
+        counts += tl.load(tensors.counts + part, exists, 0)
+        totals = _combine(totals, values, pool)
+    count = tl.sum(counts)
+    return _pooled(_fold_rows(totals, pool), count, col, pool), count
+
+
+@triton.jit
+def _combine(total: tl.tensor, value: tl.tensor, pool: Pool) -> tl.tensor:
+    return tl.maximum(total, value, propagate_nan=tl.PropagateNan.ALL) if pool.MODE == "max" else total + value
+
+
+@triton.jit
+def _sum(x: tl.tensor, AXIS: tl.constexpr, pool: Pool) -> tl.tensor:
+    return reproducible_sum(x, AXIS) if pool.BATCH_INVARIANT else tl.sum(x, AXIS, keep_dims=True)
+
+
+@triton.jit
+def _fold_rows(totals: tl.tensor, pool: Pool) -> tl.tensor:
+    if pool.ROWS == 1:
+        total = totals
+    elif pool.MODE == "max":  # tl.max drops NaN
+        nan = tl.sum(tl.where(totals == totals, 0.0, totals), 0, keep_dims=True)
+        total = tl.where(nan == 0, tl.max(totals, 0, keep_dims=True), nan)
+    else:
+        total = _sum(totals, 0, pool)
+    return total
+
+
+@triton.jit
+def _pooled(total: tl.tensor, count: tl.tensor, col: tl.tensor, pool: Pool) -> tl.tensor:
+    """0 for an empty sequence, and past the last column."""
+    value = total / count.to(pool.DTYPE) if pool.MODE == "mean" else total
+    return tl.where((count > 0) & (col < pool.WIDTH), value, 0.0)
+
+
+@triton.jit
+def _divisor(squares: tl.tensor, count: tl.tensor, pool: Pool) -> tl.tensor:
+    divisor = 1.0
+    if pool.NORMALIZE:
+        norm, eps = tl.sqrt(_sum(squares, 1, pool)), value_of(pool.eps, pool.DTYPE)
+        divisor = tl.where(count > 0, tl.where(norm < eps, eps, norm), 1.0)
+    return divisor
+
+
+@triton.jit
+def _store(tensors: Tensors, pool: Pool, sequence: tl.tensor, col: tl.tensor, value: tl.tensor) -> None:
+    by_sequence, by_col = [decode(stride, pool.INDEX) for stride in pool.strides.y]
+    tl.store(tensors.y + sequence * by_sequence + col * by_col, value, col < pool.WIDTH)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """`x` is `[batch, tokens, width]`. If it is packed, its stride by sequence is 0, and `offsets` are given."""
+
+    x: View
+    mask: View | None
+    offsets: View | None
+    y: View
+    mode: str
+    normalize: bool
+    eps: float
+
+    @property
+    def width(self) -> int:
+        return int(self.y.shape[1])
+
+    @property
+    def length(self) -> int:
+        """The tokens that a sequence is expected to read. The host never sees the mask or the offsets."""
+        batch, tokens = map(example, self.x.shape[:2])
+        return 1 if self.mode in ("first", "last") else max(1, cdiv(tokens, batch) if self.offsets else tokens)
+
+    def build(self, config: Config, schedule: Schedule) -> None:
+        """The knob `waves` is the programs for each multiprocessor to split sequences for; with 0, none is split."""
+        batch, target, warps, chunks = self.y.shape[0], schedule.target, config["warps"], config["chunks"]
+        rows, unroll = max(1, 32 * warps * self.x.vector // config["cols"]), cdiv(LOADS, chunks)
+        if self.mode in ("first", "last"):
+            rows = unroll = 1
+        blocks = cdiv(self.width, config["cols"] * chunks)
+        wanted = config["waves"] * target.multiprocessors // (example(batch) * blocks)
+        splits = clamp(wanted, 1, cdiv(self.length, rows * unroll))
+        pool = self._pool(schedule, splits, rows, config["cols"], chunks, unroll, warps)
+        tensors = Tensors(self.x, self.mask, self.offsets, self.y)
+        if splits == 1 and (blocks == 1 or not self.normalize):
+            return schedule.launch(tritonops_pool_sequences, batch * blocks, tensors, pool, warps=warps, dependent=True)
+        partials = schedule.allocate((batch, splits, self._pitch), self._compute)
+        counts = schedule.allocate((batch, splits), torch.int64 if pool.INDEX.value == tl.int64 else torch.int32)
+        first = tensors._replace(y=None, partials=partials, counts=counts)
+        schedule.launch(tritonops_pool_sequences, batch * splits * blocks, first, pool, warps=warps, dependent=True)
+
+        # Narrow programs merge sooner. To normalize, one has to take all the columns, and so gets many warps.
+        cols = min(ceil_pow2(self.width), _MERGE_COLS if self.normalize else 64)
+        warps = clamp(cols * ceil_pow2(splits) // (32 * 8), 1, 16)
+        rows = clamp(32 * warps * _MERGE_ELEMENTS // cols, 1, ceil_pow2(splits))
+        programs = batch * (1 if self.normalize else cdiv(self.width, cols))
+        pool, second = (
+            self._pool(schedule, splits, rows, cols, 1, 1, warps),
+            Tensors(None, None, None, self.y, partials, counts),
+        )
+        return schedule.launch(tritonops_merge_sequences, programs, second, pool, warps=warps, dependent=True)
+
+    @property
+    def _compute(self) -> torch.dtype:
+        return accumulator(self.x.dtype, self.y.dtype)
+
+    @property
+    def _pitch(self) -> int:
+        """Of the partial results: whole vectors of the input."""
+        return cdiv(self.width, self.x.vector) * self.x.vector
+
+    def _pool(
+        self, schedule: Schedule, splits: int, rows: int, cols: int, chunks: int, unroll: int, warps: int
+    ) -> Pool:
+        def strides(view: View | None) -> tuple[Number, ...]:
+            unit = common_factor(self.x.vector, *(n for n in view.strides if not known(n == 1))) if view else 1
+            return tuple(stride_of(n, unit) for n in (view.strides if view else ()))
+
+        offsets = stride_of(self.offsets.strides[0] if self.offsets else 1, 1)
+        views = [view for view in (self.x, self.mask, self.offsets, self.y) if view]
+        spans = [View("", view.dtype, (view.span,), (1,)) for view in views]  # a packed input's elements repeat
+        return Pool(
+            Strides(strides(self.x), strides(self.mask), strides(self.y), offsets, tl.constexpr(self._pitch)),
+            number(self.x.shape[1]),
+            number(splits, fixed=splits == 1),
+            real(max(self.eps, torch.finfo(self._compute).tiny) if self.eps > 0 else self.eps, self._compute),  # type: ignore[arg-type]
+            tuple(map(tl.constexpr, range(chunks))),
+            **constants(
+                WIDTH=self.width, MODE=self.mode, NORMALIZE=self.normalize, ROWS=rows, COLS=cols, UNROLL=unroll
+            ),
+            **constants(SCAN=32 * warps * _SCANNED, FILL=-torch.inf if self.mode == "max" else 0.0),
+            DTYPE=tl.constexpr(triton_dtype(self._compute)),
+            INDEX=index_type(spans, self.x.shape[1], self.y.shape[0] * splits * self._pitch),
+            **constants(BATCH_INVARIANT=schedule.target.batch_invariant, DEPENDENT=schedule.target.dependent_launch),
+        )
