@@ -1,4 +1,4 @@
-"""Embeds sentences with all-MiniLM-L6-v2, its layer norms on tritonops, and compares the result with PyTorch's.
+"""Embeds sentences with all-MiniLM-L6-v2, its layer norms and its pool on tritonops, and compares with PyTorch.
 
     pip install ".[models]"
     python examples/minilm.py
@@ -30,20 +30,20 @@ SENTENCES = [
 TOLERANCE = 1e-5
 
 
+def pool_in_torch(states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """What sentence-transformers does for this model: the mean of each sentence's tokens, at unit length."""
+    return F.normalize((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
 @torch.inference_mode()
-def embed(model: torch.nn.Module, tokens: dict[str, torch.Tensor]) -> torch.Tensor:
-    """The unit-length mean of each sentence's token states."""
-    states = model(**tokens).last_hidden_state
-    return F.normalize((states * tokens["attention_mask"][..., None]).sum(1))
-
-
 def main() -> int:
     model = AutoModel.from_pretrained(MODEL).to(DEVICE).eval()
     tokens = AutoTokenizer.from_pretrained(MODEL)(SENTENCES, padding=True, return_tensors="pt").to(DEVICE)
-    expected = embed(model, tokens)
+    expected = pool_in_torch(model(**tokens).last_hidden_state, tokens.attention_mask)
 
-    print(tritonops.patch(model))
-    embeddings = embed(model, tokens)
+    print(tritonops.patch(model, replace="all"))  # by default, PyTorch would keep norms as small as these
+    pool = tritonops.nn.SequencePool("mean", normalize=True)
+    embeddings = pool(model(**tokens).last_hidden_state, tokens.attention_mask)
 
     print(f"\nSimilarity to {SENTENCES[0]!r}")
     for sentence, similarity in zip(SENTENCES[1:], embeddings[1:] @ embeddings[0], strict=True):

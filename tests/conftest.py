@@ -1,6 +1,5 @@
 """With a GPU the tests run on it. Without one, the same kernels run under Triton's interpreter."""
 
-import functools
 import os
 
 import pytest
@@ -14,7 +13,6 @@ if not GPU:
 def pytest_configure(config):
     from hypothesis import HealthCheck, settings
 
-    from tritonops._compat import cuda
     from tritonops._testing import interpreter
 
     settings.register_profile(
@@ -24,15 +22,6 @@ def pytest_configure(config):
     torch.set_num_threads(1)
     if not GPU:
         interpreter.mend()
-    # The library's quick allocator does not fill new tensors with NaN, which `support.poisoned` relies on.
-    quick = cuda.allocator
-    cuda.allocator = lambda device: functools.partial(_allocate, quick(device), device)
-
-
-def _allocate(quick, device, shape, strides, dtype):
-    if torch.are_deterministic_algorithms_enabled():
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    return quick(shape, strides, dtype)
 
 
 def pytest_runtest_setup(item):

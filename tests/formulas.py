@@ -1,9 +1,10 @@
-"""Each op in float64, by torch's own functions or the benchmark's eager rival, which share no code with the library."""
+"""Each op in float64, by torch's own functions or the benchmark's eager rival, which take no arithmetic from the library."""
 
 import pytest
 import torch
 from support import listed
 from tritonops.bench._cases.eager import NotApplicable, formula
+from tritonops.bench._cases.quantizers import swizzle
 
 from tritonops._integration.operator import OPERATORS
 
@@ -15,7 +16,11 @@ def independently(subject):
     """All of a call's results, unrounded."""
     request, definition = subject.request(), OPERATORS[subject.op].definition
     if request.is_empty:
-        return [torch.empty(view.shape, dtype=torch.float64) for view in request.results]
+        first, *others = [torch.empty(view.shape, dtype=torch.float64) for view in request.results]
+        return [
+            first.repeat_interleave(2, -1) if request.results[0].dtype == torch.float4_e2m1fn_x2 else first,
+            *others,
+        ]
     given = dict(zip(definition.positional, subject.args, strict=False)) | subject.kwargs
     given = {name: _widened(value) for name, value in given.items() if name not in _DESTINATIONS}
     sums, stream = [], torch.result_type(subject.args[0], subject.kwargs.get("pre_add", subject.args[0]))
@@ -36,12 +41,16 @@ def independently(subject):
         pytest.skip(str(reason))
 
 
-def _unrounded_codes(op, input, scale=None, block_size=None, power_of_two=False, **given):
+def _unrounded_codes(op, input, scale=None, block_size=None, power_of_two=False, swizzled=False, **given):
     """With scales of 1: a result is judged by the product of the two, from which its right scales follow."""
     y = formula(op, given)(input, normalized_shape=input.shape[-1:], **given)
-    blocks = -(-y.shape[-1] // block_size) if block_size else 1
-    return [y, y.new_ones(*y.shape[:-1], blocks)] if scale is None else [y / scale.reshape(())]
+    codes, blocks = y if scale is None else y / scale.reshape(()), -(-y.shape[-1] // block_size) if block_size else 1
+    if scale is not None and block_size is None:
+        return [codes]
+    scales = y.new_ones(*y.shape[:-1], blocks)
+    return [codes, swizzle(scales.to(torch.float8_e4m3fn)).double() if swizzled else scales]
 
 
 def _widened(value):
-    return value.to(torch.float64, copy=True) if torch.is_tensor(value) and value.dtype != torch.int64 else value
+    is_kept = not torch.is_tensor(value) or value.dtype in (torch.int32, torch.int64)
+    return value if is_kept else value.to(torch.float64, copy=True)

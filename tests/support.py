@@ -1,6 +1,5 @@
 """What the tests share: calls as data, and `check`, which judges one against float64."""
 
-import contextlib
 import dataclasses
 import sys
 import types
@@ -12,8 +11,9 @@ import torch
 
 import tritonops
 from tritonops._integration.operator import OPERATORS
+from tritonops._reference.quantization import widened
 from tritonops._testing import interpreter
-from tritonops._tuning.accuracy import Quantized
+from tritonops._tuning.accuracy import Quantized, poisoned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -133,21 +133,11 @@ def assert_results(results, wanted, arguments, tolerance=None):
 
 
 def assert_identical(got, want):
-    """NaN equals NaN. torch compares no float8."""
+    """NaN equals NaN. torch compares no float8 or float4."""
     assert got.dtype == want.dtype
     if got.dtype.itemsize == 1:
-        got, want = got.float(), want.float()
+        got, want = widened(got), widened(want)
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
-
-
-@contextlib.contextmanager
-def poisoned():
-    """New tensors start as NaN, so that an unwritten result shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def delivered(request, returned):

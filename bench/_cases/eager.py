@@ -1,6 +1,6 @@
 """Each op as PyTorch users write it: `torch.nn.functional` calls, one step at a time, in the input's own dtype.
 
-These are the eager rival, and what `torch.compile` is given. They share no code with the library's reference.
+These are the eager rival, and what `torch.compile` is given. They take the ops' names from the library, and no arithmetic.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from torch import Tensor
 from tritonops._core.fused import Fused
 from tritonops._integration.definition import Definition
 from tritonops._integration.operator import OPERATORS
-from tritonops._ops.padding import is_symmetric, per_dimension, resolve_padding
+
+from . import quantizers
 
 Formula = Callable[..., Any]
 
@@ -87,8 +88,10 @@ def _quantized(op: str, given: Iterable[str]) -> Formula:
     def steps(
         input: Tensor,
         scale: Tensor | None = None,
+        global_scale: Tensor | None = None,
         block_size: int | None = None,
         power_of_two: bool = False,
+        swizzled: bool = False,
         scales_out: Tensor | None = None,
         out: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
@@ -97,27 +100,18 @@ def _quantized(op: str, given: Iterable[str]) -> Formula:
         results = norm(input, normalized_shape=input.shape[-1:], **arguments)
         y, *sums = results if isinstance(results, tuple) else (results,)
         dtype = out.dtype if out is not None else out_dtype or torch.float8_e4m3fn
-        power_of_two = power_of_two or (scales_out is not None and scales_out.dtype != torch.float32)
-        q, scales = _quantize(y, dtype, scale, block_size, power_of_two)
+        if block_size == 16:
+            q, scales = quantizers.nvfp4(y, global_scale if scale is None else scale)
+        elif scale is not None:
+            q, scales = quantizers.encoded(y.float() / scale.reshape(()), dtype), scale
+        else:
+            is_exponent = swizzled or (scales_out is not None and scales_out.dtype != torch.float32)
+            q, scales = quantizers.by_block(y, dtype, block_size, power_of_two or is_exponent)
+            scales = scales.to(torch.float8_e8m0fnu) if is_exponent else scales
+        scales = quantizers.swizzle(scales) if swizzled else scales
         return q if out is None else out.copy_(q), scales if scales_out is None else scales_out.copy_(scales), *sums
 
     return steps
-
-
-def _quantize(
-    y: Tensor, dtype: torch.dtype, scale: Tensor | None, block_size: int | None, power_of_two: bool
-) -> tuple[Tensor, Tensor]:
-    top, width = 127 if dtype == torch.int8 else torch.finfo(dtype).max, y.shape[-1]
-    size = block_size or width
-    blocks = (F.pad(y, (0, -width % size)) if width % size else y).float().unflatten(-1, (-1, size))
-    if scale is None:
-        scales = blocks.abs().amax(-1).clamp(min=1e-10) / top
-        scales = scales.log2().ceil().exp2() if power_of_two else scales
-        q = blocks / scales.unsqueeze(-1)
-    else:
-        scales, q = scale, blocks / scale.reshape(())
-    q = q.flatten(-2)[..., :width].clamp(-top, top)
-    return (q.round() if dtype == torch.int8 else q).to(dtype), scales
 
 
 def _core(definition: Definition) -> Formula:
@@ -280,10 +274,24 @@ def _fold_batch_norm(
     return conv_weight * scale.view((-1,) + (1,) * (conv_weight.dim() - 1)), shift if bias is None else shift + bias
 
 
+def _each(value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, (tuple, list)) else [value]
+    return values * (rank // len(values))
+
+
+def _is_torchs_own(padding: Any) -> bool:
+    return not any(isinstance(sides, (str, tuple, list)) for sides in _each(padding, 6))
+
+
 def _sides(input: Tensor, rank: int, padding: Any, kernel: Any, stride: Any, dilation: Any) -> list[int]:
-    """Named or per-side padding in `F.pad`'s order."""
-    window = [per_dimension("window", value, rank) for value in (kernel, stride or kernel, dilation)]
-    return [n for pair in reversed(resolve_padding(padding, input.shape[-rank:], *window)) for n in pair]
+    """Named or per-side padding in `F.pad`'s order, with the names as ONNX defines them."""
+    sides: list[int] = []
+    each = (_each(value, rank) for value in (padding, kernel, stride or kernel, dilation))
+    for size, pad, k, s, d in zip(input.shape[-rank:], *each, strict=True):
+        total = max(((size + s - 1) // s - 1) * s + (k - 1) * d + 1 - size, 0)
+        named = {"valid": 0, "same": (total // 2, (total + 1) // 2), "same_lower": ((total + 1) // 2, total // 2)}
+        sides[:0] = _each(named[pad] if isinstance(pad, str) else pad, 2)
+    return sides
 
 
 def _max_pool(
@@ -297,7 +305,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    if not is_symmetric(padding):
+    if not _is_torchs_own(padding):
         if ceil_mode or return_indices:
             raise NotApplicable("PyTorch has no per-side padding with ceil_mode or indices")
         lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
@@ -316,9 +324,9 @@ def _avg_pool(
     **counting: Any,
 ) -> Tensor:
     stride = stride or kernel_size
-    if dilation != 1 and set(per_dimension("dilation", dilation, rank)) != {1}:
+    if any(step != 1 for step in _each(dilation, rank)):
         raise NotApplicable("PyTorch has no dilated average pooling")
-    if is_symmetric(padding):
+    if _is_torchs_own(padding):
         return pool(input, kernel_size, stride, padding, **counting)
     if counting.get("ceil_mode"):
         raise NotApplicable("PyTorch has no per-side padding with ceil_mode")
@@ -330,6 +338,42 @@ def _avg_pool(
     return y / inside.clamp(min=torch.finfo(y.dtype).tiny)
 
 
+def _sequence_pool(
+    input: Tensor,
+    mode: str = "mean",
+    mask: Tensor | None = None,
+    offsets: Tensor | None = None,
+    dimensions: int | None = None,
+    normalize: bool = False,
+    eps: float = 1e-12,
+) -> Tensor:
+    x = input[..., :dimensions]
+    y = _pool_padded(x, mode, mask) if offsets is None else _pool_packed(x, mode, offsets.clamp(0, len(x)).long())
+    return F.normalize(y, eps=eps) if normalize else y
+
+
+def _pool_padded(x: Tensor, mode: str, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return x.mean(1) if mode == "mean" else x.amax(1) if mode == "max" else x[:, 0 if mode == "first" else -1]
+    skipped, count = (mask == 0)[..., None], mask.ne(0).sum(1, keepdim=True)
+    if mode == "mean":
+        y = x.masked_fill(skipped, 0).sum(1) / count
+    elif mode == "max":
+        y = x.masked_fill(skipped, -math.inf).amax(1)
+    else:
+        token = skipped.byte().argmin(1) if mode == "first" else x.shape[1] - 1 - skipped.flip(1).byte().argmin(1)
+        y = x.gather(1, token[..., None].expand(-1, 1, x.shape[2])).squeeze(1)
+    return y.masked_fill(count == 0, 0)
+
+
+def _pool_packed(x: Tensor, mode: str, offsets: Tensor) -> Tensor:
+    if mode in ("mean", "max"):
+        y = torch.segment_reduce(x, mode, offsets=offsets, unsafe=True)
+    else:
+        y = x[(offsets[:-1] if mode == "first" else offsets[1:] - 1).clamp(0, len(x) - 1)]
+    return y.masked_fill(offsets.diff()[:, None] <= 0, 0)
+
+
 def _conv2d(
     input: Tensor,
     weight: Tensor,
@@ -339,7 +383,7 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    if not is_symmetric(padding):
+    if not _is_torchs_own(padding):
         sides = _sides(input, 2, padding, tuple(weight.shape[2:]), stride, dilation)
         left, right, top, bottom = sides
         input, padding = (input, (top, left)) if (top, left) == (bottom, right) else (F.pad(input, sides), 0)
@@ -359,5 +403,6 @@ _WRITTEN_OUT: dict[str, Formula] = {
     "local_response_norm": _local_response_norm,
     "fold_batch_norm": _fold_batch_norm,
     "activate": _activate,
+    "sequence_pool": _sequence_pool,
     "conv2d": _conv2d,
 }

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from tritonops._runtime.planning import Request
-from tritonops._tuning.accuracy import Expected
+from tritonops._tuning.accuracy import Expected, poisoned, spoil
 
 from .._results.records import Measurement
 
@@ -30,7 +28,7 @@ class Judge:
         request = self._request
         given = {view.slot: request.tensors[view.slot] for view in request.results if view.slot in request.given}
         for tensor in given.values():  # or it would pass on what the one before it wrote
-            tensor.fill_(math.nan if tensor.is_floating_point() else 0)
+            spoil(tensor)
         with contextlib.nullcontext() if rival else poisoned():
             returned = run()
         found = given | dict(
@@ -42,13 +40,3 @@ class Judge:
             measured.status = "rounded" if rival and error <= ROUNDING_ALLOWANCE * tolerance else "wrong"
             measured.note = f"error {error:.2g} against float64, where the tolerance is {tolerance:g}"
         return measured
-
-
-@contextlib.contextmanager
-def poisoned() -> Iterator[None]:
-    """New tensors start as NaN. Otherwise an unwritten result could pass on what an earlier call left in its memory."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)

@@ -71,7 +71,7 @@ def check_formula(op, arguments):
     request = OPERATORS[op].definition.request((), given := widened())
     wanted = [value.clone() for value in request.call.reference(torch.float64)]
     results = delivered(request, listed(formula(op, arguments)(**given)))
-    assert [got.shape for got in results] == [want.shape for want in wanted]
+    assert [got.shape for got in results] == [view.shape for view in request.results]
     assert_results(results, wanted, request.arguments)
 
 

@@ -8,6 +8,7 @@ from support import Case, call, randn, sliced
 from .norms import BF16, DOUBLE, HALF, affine, fusions, in_place, spoiled
 
 E4M3, E5M2, E8M0, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.int8
+FLOAT4 = torch.float4_e2m1fn_x2
 LONG = 33000  # elements: more than registers hold
 
 
@@ -39,8 +40,16 @@ def quantized(x, **options):
     return call("quantized_rms_norm", x, randn(x.shape[-1]), **options)
 
 
+def nvfp4(x, **options):
+    return quantized(x, out_dtype=FLOAT4, block_size=16, **options)
+
+
+def mx(x, dtype, **options):
+    return quantized(x, out_dtype=dtype, block_size=32, swizzled=True, **options)
+
+
 def column_major(rows, blocks, dtype=torch.float32):
-    """Padded to four rows, as block-scaled products want their scales."""
+    """Padded to four rows, as DeepGEMM wants its scales on Hopper."""
     return torch.ones(blocks, -(-rows // 4) * 4).to(dtype).T[:rows]
 
 
@@ -67,6 +76,7 @@ WALKS = [
         "long rotation": lambda: rotary(randn(1, 2, 8400, dtype=HALF), 4100, rotary_dim=8200),
         "long quantized rows": lambda: quantized(uneven(2, 8300, dtype=HALF)),
         "transposed blocks": lambda: quantized(uneven(20, 200, dtype=HALF).T.contiguous().T, block_size=64),
+        "swizzled NVFP4": lambda: nvfp4(uneven(3, 80, dtype=BF16), scale=torch.tensor(0.02), swizzled=True),
     }.items()
 ]
 
@@ -145,4 +155,29 @@ QUANTIZED = [
     Case("NaN in one row", lambda: quantized(spoiled(randn(3, 96), nan=math.nan), out_dtype=INT8)),
 ]
 
-CASES = [*TYPICAL, *WALKS, *GATED, *ROTARY, *QUANTIZED]
+BLACKWELL = [
+    Case("NVFP4 by row and block", lambda: nvfp4(uneven(2, 3, 96, dtype=HALF))),
+    Case("NVFP4 whose scales saturate", lambda: nvfp4(uneven(3, 160), scale=torch.tensor([1e-3]))),
+    Case("NVFP4 of zeros", lambda: nvfp4(torch.zeros(2, 32), swizzled=True)),
+    Case("NVFP4 of one block", lambda: nvfp4(randn(3, 16, dtype=DOUBLE), swizzled=True)),
+    Case("NVFP4 of transposed rows", lambda: nvfp4(uneven(9, 48, dtype=HALF).T.contiguous().T, swizzled=True)),
+    Case("NVFP4 of long rows", lambda: nvfp4(uneven(1, LONG + 8), swizzled=True)),
+    Case("NVFP4 of an empty batch", lambda: nvfp4(randn(0, 64), swizzled=True)),
+    Case("NVFP4 with a NaN", lambda: nvfp4(randn(3, 96), post_add=spoiled(randn(3, 96), nan=math.nan))),
+    Case(
+        "NVFP4 into slices",
+        lambda: quantized(
+            uneven(5, 96),
+            block_size=16,
+            scale=torch.tensor(0.02),
+            out=sliced(torch.zeros(5, 48, dtype=torch.uint8)).view(FLOAT4),
+            scales_out=column_major(5, 6, E4M3),
+        ),
+    ),
+    Case("MXFP4 past 128 rows", lambda: mx(uneven(2, 65, 64, dtype=BF16), FLOAT4)),
+    Case("MXFP8 with every fusion", lambda: mx(uneven(3, 5, 160), E4M3, **fusions(3, 5, 160))),
+    Case("MXFP8 into given scales", lambda: mx(uneven(3, 64), E5M2, scales_out=torch.ones(512).to(E8M0))),
+    Case("float4 by row", lambda: call("quantized_layer_norm", randn(3, 22), out_dtype=FLOAT4)),
+]
+
+CASES = [*TYPICAL, *WALKS, *GATED, *ROTARY, *QUANTIZED, *BLACKWELL]

@@ -17,6 +17,7 @@ from tritonops._tuning.accuracy import Expected
 from tritonops._tuning.compiler import Compiler
 
 E4M3, E5M2, E8M0, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.int8
+FLOAT4 = torch.float4_e2m1fn_x2
 TOPS = {E4M3: 448, E5M2: 57344, INT8: 127}
 
 
@@ -57,6 +58,44 @@ def test_codes_round_to_nearest_even_and_saturate(dtype, route):
     assert_identical(route(exactly(y, scale=torch.ones(1, device=DEVICE), out_dtype=dtype))[0].cpu(), want)
 
 
+@pytest.mark.parametrize("route", [on_kernels, with_integer_arithmetic, on_the_cpu_path])
+def test_float4_rounds_to_nearest_even_and_packs_the_first_code_low(route):
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
+    y = torch.cat([ties * (1 - 2**-23), ties, ties * (1 + 2**-23), torch.tensor([0.0, 7.0, math.inf])])
+    codes = torch.tensor([*range(7), 0, 2, 2, 4, 4, 6, 6, *range(1, 8), 0, 7, 7], dtype=torch.uint8)
+    y, codes = torch.cat([y, -y[:14]]), torch.cat([codes, codes[:14] + 8])
+    q = route(exactly(y, scale=torch.ones(1, device=DEVICE), out_dtype=FLOAT4))[0]
+    assert torch.equal(q.view(torch.uint8).cpu(), codes[::2] + 16 * codes[1::2])
+
+
+@pytest.mark.parametrize("route", [on_kernels, on_the_cpu_path])
+def test_swizzled_scales_lie_where_the_product_reads_them_and_the_rest_is_zero(route):
+    exponents = torch.randint(100, 150, (131, 5))
+    y = (448 * 2.0 ** (exponents - 127)).repeat_interleave(32, 1)
+    stale = torch.full((256 * 8,), 9, dtype=torch.uint8, device=DEVICE).view(E8M0)
+    scales = route(exactly(y, block_size=32, swizzled=True, scales_out=stale))[1]
+    r, b, want = torch.arange(131)[:, None], torch.arange(5), torch.zeros(256 * 8, dtype=torch.int64)
+    want[(r // 128 * 2 + b // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + b % 4] = exponents
+    assert torch.equal(scales.view(torch.uint8).cpu().long(), want)
+
+
+@pytest.mark.parametrize("format", ["NVFP4", "MXFP4", "MXFP8"])
+def test_codes_and_scales_are_torchaos(format):
+    pytest.importorskip("torchao")
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor, utils
+
+    torch.manual_seed(0)
+    y, scale = torch.randn(5, 192) * torch.rand(5, 1) * 30, torch.tensor(0.04)
+    if format == "NVFP4":
+        scales, q = nvfp4_tensor.nvfp4_quantize(y, 16, scale)
+        options = {"out_dtype": FLOAT4, "block_size": 16, "scale": scale.to(DEVICE)}
+    else:
+        options = {"out_dtype": FLOAT4 if format == "MXFP4" else E4M3, "block_size": 32}
+        scales, q = mx_tensor.to_mx(y, options["out_dtype"], 32, mx_tensor.ScaleCalculationMode.RCEIL)
+    for got, want in zip(run(exactly(y, swizzled=True, **options)), (q, utils.to_blocked(scales)), strict=True):
+        assert torch.equal(got.view(torch.uint8).cpu(), want.view(torch.uint8))
+
+
 @pytest.mark.parametrize("route", [on_kernels, on_the_cpu_path])
 @pytest.mark.parametrize("dtype", TOPS, ids=str)
 def test_scales_that_are_powers_of_two(dtype, route):
@@ -85,7 +124,7 @@ def test_only_a_gpu_that_rounds_to_float8_in_one_step_uses_its_instruction():
 
 
 def test_a_scaled_product_takes_the_results_as_they_are():
-    if DEVICE == "cuda" and not target_of(torch.device(DEVICE)).converts_to_float8:
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no product in float8_e4m3fn")
     x, weight = randn(16, 64), randn(32, 64).to(E4M3)
     q, scale = tritonops.quantized_rms_norm(x, scale=torch.tensor(0.01, device=DEVICE))
@@ -190,6 +229,14 @@ BAD = [
     (lambda: quantized(out=randn(2, 64).to(E5M2), out_dtype=INT8), RuntimeError, "out_dtype is torch.int8"),
     (lambda: quantized(input=randn(2, 64).to(E4M3)), NotImplementedError, "input.*float8"),
     (lambda: quantized(block_size=48), ValueError, "block_size.*48"),
+    (lambda: quantized(block_size=16), ValueError, "NVFP4, and needs out_dtype"),
+    (lambda: quantized(block_size=16, out_dtype=FLOAT4, power_of_two=True), ValueError, "NVFP4.*power_of_two"),
+    (lambda: quantized(block_size=64, swizzled=True), ValueError, "swizzled=True needs.*block_size=64"),
+    (lambda: quantized(block_size=32, swizzled=True, out_dtype=INT8), ValueError, "swizzled=True needs.*int8"),
+    (lambda: quantized(input=randn(2, 48), block_size=32, swizzled=True), ValueError, "multiple of block_size=32.*48"),
+    (lambda: quantized(input=randn(2, 24), block_size=16, out_dtype=FLOAT4), ValueError, "multiple of block_size=16"),
+    (lambda: quantized(input=randn(2, 7), out_dtype=FLOAT4), ValueError, "multiple of 2, got 7"),
+    (lambda: quantized(block_size=32, swizzled=True, scales_out=randn(512)), RuntimeError, "must be torch.float8_e8m0"),
     (lambda: quantized(scale=0.1), TypeError, "scale must be a tensor"),
     (lambda: quantized(scale=randn(2)), RuntimeError, r"scale must be one.*\(2,\)"),
     (lambda: quantized(scale=randn(1).half()), RuntimeError, "scale must be one.*float16"),

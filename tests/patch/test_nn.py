@@ -26,7 +26,8 @@ def pair(name, activation=None):
 
 def test_every_module_is_tested():
     unpools = {f"MaxUnpool{rank}d" for rank in (1, 2, 3)}
-    assert set(tritonops.nn.__all__) == {*STOCK, *unpools, "LayerNorm2d", "GlobalResponseNorm", "MeanVarianceNorm"}
+    without_counterpart = {"LayerNorm2d", "GlobalResponseNorm", "MeanVarianceNorm", "SequencePool"}
+    assert set(tritonops.nn.__all__) == {*STOCK, *unpools, *without_counterpart}
 
 
 @pytest.mark.parametrize("name", STOCK)

@@ -36,6 +36,7 @@ CALLS = {
     "batch inside positions": (tritonops.instance_norm, lambda: randn(300, 4, 8).permute(1, 2, 0), 1),
     "channels": (tritonops.channel_layer_norm, lambda: randn(6, 96, 1, 3), 1),
     "response": (tritonops.global_response_norm, lambda: channels_last(randn(5, 24, 9, 9)), 2),
+    "sequences": (lambda x: tritonops.sequence_pool(x, normalize=True), lambda: randn(3, 600, 72), 1),
     "moments": (lambda x: tritonops.moments(x, (2, 3)), lambda: channels_last(randn(4, 3, 30, 30)), 1),
 }
 

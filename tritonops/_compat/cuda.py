@@ -11,11 +11,9 @@ from triton.runtime import driver
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
-def allocator(device: torch.device) -> Allocator:
-    """`empty_strided` for `device`, which has to be the current one. Inductor's code allocates the same way."""
-    if device.type == "cuda":
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def allocator() -> Allocator:
+    """`empty_strided` on the current GPU. Inductor's code allocates the same way."""
+    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def device_getter(device: torch.device) -> Callable[[], int]:

@@ -1,4 +1,4 @@
-"""Integer logic on shapes and strides. Nothing here touches memory."""
+"""Shapes and strides. Nothing here reads or writes a tensor's elements."""
 
 from __future__ import annotations
 
@@ -47,6 +47,13 @@ def channels_last_order(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
+def empty(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """In its deterministic mode torch fills new tensors, and it can fill float4 only as bytes."""
+    if dtype == torch.float4_e2m1fn_x2:
+        return empty(device, shape, strides, torch.uint8).view(dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor as a plan knows it: everything but its address."""
@@ -60,6 +67,9 @@ class View:
     @classmethod
     def of(cls, slot: str, tensor: torch.Tensor) -> View:
         return cls(slot, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % VECTOR_BYTES)
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return empty(device, self.shape, self.strides, self.dtype)
 
     def data_ptr(self) -> int:
         """With `dtype` and `ptr_range`, this is all that Triton asks of a tensor to compile for it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from triton.runtime import driver
 
 from .._compat import cuda
 from .._compat.triton import flat_launcher, interpreted_asserts, mend_interpreter
-from .._core.geometry import View
+from .._core.geometry import View, empty
 from .._core.schedule import Launch, Schedule
 from .._core.target import INTERPRETING
 
@@ -66,7 +67,9 @@ def _compiled(schedule: Schedule, given: Sequence[str], results: Sequence[View],
 
     Each launch picks its arguments from one list: the addresses of all slots, and then every launch's numbers.
     """
-    index, allocate = device.index or 0, cuda.allocator(device)
+    # Inductor's allocator is the quickest, but does not fill new memory as torch does in its deterministic mode.
+    is_plain = device.type != "cuda" or torch.are_deterministic_algorithms_enabled()
+    index, allocate = device.index or 0, functools.partial(empty, device) if is_plain else cuda.allocator()
     current_device, current_stream = cuda.device_getter(device), driver.active.get_current_stream
     slots = [*given, *(view.slot for view in results), *(view.slot for view, _ in schedule.scratch)]
     layouts = [(view.shape, view.strides, view.dtype) for view in results]
@@ -127,7 +130,7 @@ def _interpreted(schedule: Schedule, given: Sequence[str], results: Sequence[Vie
     def program(tensors: Sequence[Tensor], addresses: list[Any]) -> Any:
         slots = dict(zip(given, tensors, strict=True))
         for view in (*results, *(view for view, _ in schedule.scratch)):
-            slots[view.slot] = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device)
+            slots[view.slot] = view.empty(device)
         for launch in schedule.launches:
             operands = type(launch.tensors)._make(  # type: ignore[attr-defined]
                 view and slots[view.slot].detach().view(view.dtype) for view in launch.tensors

@@ -132,10 +132,7 @@ class Request:
         double = any(view.dtype == torch.float64 for view in (*self.given.values(), *self.results))
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             values = self.call.reference(torch.float64 if double else torch.float32)
-            slots = self.tensors | {
-                view.slot: torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
-                for view in self.fresh
-            }
+            slots = self.tensors | {view.slot: view.empty(self.device) for view in self.fresh}
             # Last first: `out` may be the input, which a later value may still be a view of.
             for view, value in reversed(list(zip(self.results, values, strict=True))):
                 slots[view.slot].copy_(rounded(value, view.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._core.quantized import E4M3, FLOAT4, Format, given_scale
 from .._reference.quantization import divisors, exact_scales, swizzled, unswizzled, widened
-from .._runtime.planning import Arguments, Request
+from .._runtime.planning import Arguments, Request, plans
 
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5, torch.float64: 1e-7}
 TF32_TOLERANCE = 8e-3  # tensor cores cut both factors of each product to 10 bits, without rounding
@@ -194,3 +195,23 @@ def _chunks(got: Tensor, want: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 def _wider(dtype: torch.dtype) -> torch.dtype:
     """Wide enough that rounding the reference to it does not count."""
     return dtype if not dtype.is_floating_point else torch.float32 if dtype.itemsize == 2 else torch.float64
+
+
+@contextlib.contextmanager
+def poisoned() -> Iterator[None]:
+    """New tensors start as NaN. Otherwise an unwritten result could pass on what an earlier call left in its memory."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    plans.clear()  # a plan keeps the allocator that it began with
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        plans.clear()
+
+
+def spoil(tensor: Tensor) -> None:
+    """Fills a destination with NaN, or where its dtype has none with a value that is as unlikely."""
+    if tensor.dtype.itemsize == 1:
+        tensor.view(torch.uint8).fill_(255)
+    else:
+        tensor.fill_(math.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 3)

@@ -13,12 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.geometry import View
 from .._core.schedule import Config
 from .._core.target import Target
 from .._runtime import launch
 from .._runtime.planning import Request
-from .accuracy import Expected
+from .accuracy import Expected, spoil
 from .timing import Stopwatch, Timing, duplicate, measure_copy
 from .worker import describe
 from .workloads import Workload
@@ -101,7 +100,7 @@ class _Track:
     def __init__(self, request: Request, stopwatch: Stopwatch) -> None:
         self._request, self._stopwatch, self._expected = request, stopwatch, Expected(request)
         self._expected.require_checkable()
-        first = request.tensors | {view.slot: self._empty(view) for view in request.fresh}
+        first = request.tensors | {view.slot: view.empty(request.device) for view in request.fresh}
         self._slots = list(first)
         self._results = [first[view.slot] for view in request.results]
         self._sets = [list(first.values())]
@@ -112,7 +111,7 @@ class _Track:
     def admit(self, candidate: Candidate) -> Callable[[int], list[float]] | None:
         """What takes samples of the candidate's time, if it is right and would not slow eager calls down."""
         schedule = self._request.schedule(candidate.config)
-        scratch = {view.slot: self._empty(view) for view, _ in schedule.scratch}
+        scratch = {view.slot: view.empty(self._request.device) for view, _ in schedule.scratch}
         program = launch.load(
             replace(schedule, scratch=[], scratch_bytes=0), [*self._slots, *scratch], [], self._request.device
         )
@@ -123,7 +122,7 @@ class _Track:
 
         # Otherwise a candidate that writes nothing would pass on what the one before it left.
         for tensor in (*self._results, *scratch.values()):
-            tensor.fill_(math.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 3)
+            spoil(tensor)
         self._expected.restore()
         run(self._sets[0])
         accuracy = self._expected.check(self._results)
@@ -140,9 +139,6 @@ class _Track:
                 candidate.drop(Verdict.MORE_LAUNCHES, f"{own.median:.1f} µs against {usual.median:.1f}")
                 return None
         return self._stopwatch.prepare(runner.calls)
-
-    def _empty(self, view: View) -> Tensor:
-        return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self._request.device)
 
 
 def _run_rounds(

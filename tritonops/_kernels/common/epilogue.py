@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, overload
 
 import torch
 import triton
@@ -26,6 +26,10 @@ def accumulator(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
+@overload
+def real(value: float, compute: torch.dtype) -> Real: ...
+@overload
+def real(value: None, compute: torch.dtype) -> None: ...
 def real(value: float | None, compute: torch.dtype) -> Real | None:
     """A number as a kernel argument, for `value_of`.
 

@@ -18,6 +18,7 @@ from ..._core.target import INTERPRETING, Target
 from ..common.axes import Constant, constants
 
 _FLOAT8 = {torch.float8_e4m3fn: (tl.float8e4nv, 3, 7), torch.float8_e5m2: (tl.float8e5, 2, 15)}
+_COMPILED = tl.constexpr(not INTERPRETING)  # the interpreter's conversion to float8 rounds wrongly
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # its last bit is worth 1, and its last byte is 0
 
 
@@ -32,9 +33,8 @@ class Encoding(NamedTuple):
     @classmethod
     def of(cls, dtype: torch.dtype, target: Target) -> Encoding:
         float8, fraction_bits, bias = _FLOAT8.get(dtype, (tl.int8, 0, 0))
-        is_native = target.converts_to_float8 and not INTERPRETING  # the interpreter's conversion rounds wrongly
         numbers = constants(DTYPE=float8, TOP=TOPS[dtype], FRACTION_BITS=fraction_bits, BIAS=bias)
-        return cls(**numbers, **constants(NATIVE=is_native, PACKED=dtype == FLOAT4))
+        return cls(**numbers, **constants(NATIVE=target.converts_to_float8, PACKED=dtype == FLOAT4))
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def encode(x: tl.tensor, encoding: Encoding) -> tl.tensor:
     elif encoding.DTYPE == tl.int8:
         clamped = tl.where(x == x, tl.minimum(tl.maximum(x, -encoding.TOP), encoding.TOP), 0.0)
         code = bits_of(clamped + _ROUNDER).to(tl.int8)
-    elif encoding.NATIVE:
+    elif encoding.NATIVE and _COMPILED:
         code = x.to(encoding.DTYPE).to(tl.int8, bitcast=True)
     else:
         code = _float8(x, encoding)

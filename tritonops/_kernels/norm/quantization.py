@@ -46,7 +46,7 @@ class Quantization(LastStep):
         by_row = format.block is None and format.scales_dtype is not None
         options = QuantizationArgs(
             Encoding.of(format.dtype, target),
-            flat and Swizzle.of(self.rows, format.blocks(length), flat),
+            Swizzle.of(self.rows, format.blocks(length), flat) if flat else None,
             **constants(BLOCK=format.block or 0, POWER_OF_TWO=format.power_of_two, NVFP4=format.is_nvfp4),
             HOLDS_ROW=tl.constexpr(by_row and not step_cols),
         )

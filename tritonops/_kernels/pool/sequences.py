@@ -310,7 +310,7 @@ class Sequences:
             Strides(strides(self.x), strides(self.mask), strides(self.y), offsets, tl.constexpr(self._pitch)),
             number(self.x.shape[1]),
             number(splits, fixed=splits == 1),
-            real(max(self.eps, torch.finfo(self._compute).tiny) if self.eps > 0 else self.eps, self._compute),  # type: ignore[arg-type]
+            real(max(self.eps, torch.finfo(self._compute).tiny) if self.eps > 0 else self.eps, self._compute),
             tuple(map(tl.constexpr, range(chunks))),
             **constants(
                 WIDTH=self.width, MODE=self.mode, NORMALIZE=self.normalize, ROWS=rows, COLS=cols, UNROLL=unroll
