@@ -1,4 +1,4 @@
-"""Each op in float64, by torch's own functions or the benchmark's eager rival, which take no arithmetic from the library."""
+"""Each op in float64, by the benchmark's eager rival, which takes no arithmetic from the library."""
 
 import pytest
 import torch

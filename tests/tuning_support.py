@@ -67,17 +67,22 @@ class Clock:
         return Timing(10.0, 0.0, count)
 
 
-class InlineWorker:
-    """A worker without the process, so that a test's patches reach it."""
+class InlineChild:
+    """A worker's child without the process, so that a test's patches reach it."""
 
-    def call(self, function, *args, timeout):
+    def __init__(self, environment, niceness):
+        self.alive = True
+
+    def call(self, function, args, timeout):
         try:
             return function(*pickle.loads(pickle.dumps(args)))
         except Exception as error:
             raise WorkerError(describe(error)) from None
 
-    def close(self):
-        pass
+    def kill(self):
+        self.alive = False
+
+    close = kill
 
 
 class InstantCompiler:
@@ -114,7 +119,7 @@ def clock(cache_dir, monkeypatch):
     """Searches run the real kernels in this process, are timed by `Clock`, and skip the compiler."""
     monkeypatch.setattr(search, "can_measure", lambda device: True)
     monkeypatch.setattr(search, "Stopwatch", Clock)
-    monkeypatch.setattr(search, "Worker", InlineWorker)
+    monkeypatch.setattr("tritonops._tuning.worker._Child", InlineChild)
     monkeypatch.setattr(search, "Compiler", InstantCompiler)
     monkeypatch.setattr("tritonops.autotune._run.DEVICE", HERE)
     return lambda *script: monkeypatch.setattr(Clock, "script", script)

@@ -1,6 +1,6 @@
 """Each op as PyTorch users write it: `torch.nn.functional` calls, one step at a time, in the input's own dtype.
 
-These are the eager rival, and what `torch.compile` is given. They take the ops' names from the library, and no arithmetic.
+These are the eager rival, and what `torch.compile` is given. They take no arithmetic from the library.
 """
 
 from __future__ import annotations

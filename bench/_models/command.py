@@ -11,7 +11,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,14 @@ import torch
 import triton
 
 from tritonops._configs import store
+from tritonops._core.files import cause, read_json, shown
 from tritonops._tuning.worker import Worker, WorkerError
 from tritonops._tuning.workloads import WorkloadError
 
 from .._cases.jobs import OUT_OF_BUDGET
 from .._options import positive
 from .._reporting.terminal import open_console
-from .._results.records import printable
+from .._results.records import ResultsError, printable
 from .._results.storage import write
 from .._running.provenance import this_run
 from .subjects import LAYOUTS
@@ -93,6 +94,7 @@ def run(options: argparse.Namespace) -> int:
         console.print(f'Skipping {name}: it needs {package}. In the checkout, run pip install ".[models]"')
     if len(missing) == len(names):
         return 2
+    earlier = _earlier_timings(options.out / FILE, results)
     options.out.mkdir(parents=True, exist_ok=True)
     jobs = [(name, group) for name in names if name not in missing for group in _groups(name, timed)]
     for first in range(0, len(jobs), options.jobs):
@@ -100,7 +102,10 @@ def run(options: argparse.Namespace) -> int:
         console.print(f"Preparing {', '.join(dict.fromkeys(name for name, _ in wave))}")
         for row in _run_wave(wave, options, timed, deadline):
             rows.append(row)
-            write(options.out / FILE, json.dumps(results, indent=1) + "\n")
+            replaced = {_name(row) for row in rows if row["status"] != "skipped"}
+            kept = {_name(row): row for row in earlier if _name(row) not in replaced}
+            saved = [*kept.values(), *(row for row in rows if _name(row) not in kept)]
+            write(options.out / FILE, json.dumps(results | {"results": saved}, indent=1) + "\n")
     show(rows, timed, console)
     if timed:
         console.print(f"Timed on {device}, " + (f"with {tuned} tuned entries to draw on." if tuned else "untuned."))
@@ -111,6 +116,22 @@ def run(options: argparse.Namespace) -> int:
             console.print(f'"{FORECAST}" was only traced, and lists what would be taken on a GPU.')
     console.print(f"The results are in {printable(str(options.out / FILE))}")
     return int(any(row["status"] in ("wrong", "failed") for row in rows))
+
+
+def _earlier_timings(path: Path, results: Mapping[str, Any]) -> list[Row]:
+    """The timed rows that the file has, each marked with its run. Refuses a run that could not keep them."""
+    try:
+        document = read_json(path) if path.exists() else {"results": []}
+        rows = [{"run": document["started"]} | row for row in document["results"] if "median_ms" in row]
+        if rows and (document["device"], document["layout"]) != (results["device"], results["layout"]):
+            raise ValueError(f"it has timings for {shown(document['device'])} in layout {shown(document['layout'])}")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ResultsError(f"{path} would be lost: {cause(error)}. Name another folder with --out") from None
+    return rows
+
+
+def _name(row: Row) -> tuple[str, str]:
+    return row["model"], row["variant"]
 
 
 def _groups(model: str, timed: bool) -> Sequence[Sequence[str]]:
@@ -148,9 +169,10 @@ def _run_wave(wave: Sequence[Job], options: argparse.Namespace, timed: bool, dea
 
     def prepare_all(worker: Worker, job: Job, built: Row) -> list[Row]:
         rows = [{"model": job[0], "variant": name} | built for name in job[1]]
-        return [
-            row | ask(worker, prepare, row["variant"], timed, lock) if row["status"] == "ok" else row for row in rows
-        ]
+        for row in rows:
+            if row["status"] == "ok":
+                row |= ask(worker, prepare, row["variant"], timed, lock) if worker.alive else _LOST
+        return rows
 
     # Workers are closed first, which frees any thread that is waiting on one.
     with ThreadPoolExecutor(len(wave)) as pool, contextlib.ExitStack() as stack:
@@ -158,7 +180,7 @@ def _run_wave(wave: Sequence[Job], options: argparse.Namespace, timed: bool, dea
         lock = folder / "device.lock"
         # An empty cache, so that Inductor reuses no choice that was measured on a busy GPU.
         environment |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": triton.knobs.cache.dir}
-        workers = [stack.enter_context(contextlib.closing(start(model))) for model, _ in wave]
+        workers = [stack.enter_context(start(model)) for model, _ in wave]
         built = list(pool.map(build_one, workers, wave))
         for worker, rows in zip(workers, list(pool.map(prepare_all, workers, wave, built)), strict=True):
             for row in rows:

@@ -80,7 +80,7 @@ def run(
         stations = [stack.enter_context(Remote(make, environment, log)) for _ in range(processes)]
         while jobs and time.monotonic() < deadline:
             # What keeps a station from starting would fail every case, slowly. It ends the run instead.
-            list(each(stations, stations, lambda _, station: station.call("require_sound", timeout=_TIMEOUT)))
+            list(each(stations, stations, lambda _, station: station.ask("require_sound", timeout=_TIMEOUT)))
             until, ready = min(time.monotonic() + _ROUND, deadline), {}
             for prepared in each(stations, jobs, functools.partial(prepare, until)):
                 if prepared.first_calls:
@@ -100,7 +100,7 @@ def _make_first_calls(prepared: _Prepared, limits: _Limits) -> None:
     calls[OURS] = _attempt(station, "first_call", workload, OURS)
     if calls[OURS].status == "ok":
         try:
-            plan = prepared.plan = station.call("plan", workload, timeout=_TIMEOUT)
+            plan = prepared.plan = station.ask("plan", workload, timeout=_TIMEOUT)
         except WorkerError as error:
             calls[OURS] = Measurement("failed", str(error))
             rivals = ()
@@ -142,6 +142,6 @@ def _measure(prepared: _Prepared, warm: bool) -> Case:
 
 def _attempt(station: Remote, method: str, *args: object, timeout: float = _TIMEOUT) -> Measurement:
     try:
-        return station.call(method, *args, timeout=timeout)
+        return station.ask(method, *args, timeout=timeout)
     except WorkerError as error:
         return Measurement("failed", str(error))

@@ -46,9 +46,9 @@ def run(jobs: Sequence[Job], processes: int, deadline: float, log: Path) -> Gene
         if time.monotonic() > deadline:
             return replace(case, status="skipped", reason=OUT_OF_BUDGET)
         try:
-            plan, config = compiler.call("plan", workload, timeout=_TIMEOUT)
+            plan, config = compiler.ask("plan", workload, timeout=_TIMEOUT)
             case = replace(case, plan=plan)
-            checked, measurements = checker.call("check", workload, config, timeout=_TIMEOUT)
+            checked, measurements = checker.ask("check", workload, config, timeout=_TIMEOUT)
         except WorkerError as error:
             return replace(case, status="failed", reason=str(error))
         return replace(case, checked=checked).concluded(measurements)

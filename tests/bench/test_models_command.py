@@ -54,6 +54,20 @@ def test_nothing_starts_after_the_budget(models):
     assert {row["status"] for row in models("--budget", "1e-9").values()} == {"skipped"}
 
 
+def test_timings_survive_a_run_that_does_not_replace_them(tmp_path, monkeypatch, capsys):
+    row = {"model": "vae_decoder", "variant": "eager", "status": "ok", "median_ms": 2.0}
+    earlier = {"device": "A GPU", "layout": "channels_last", "started": "2030-01-07T09:00Z", "results": [row]}
+    (path := tmp_path / "models.json").write_text(json.dumps(earlier))
+    arguments = ["models", "vae_decoder", "--out", str(tmp_path), "--budget", "1e-9"]
+    assert main([*arguments, "--untimed"]) == 2 and "A GPU" in capsys.readouterr().err
+    assert json.loads(path.read_text()) == earlier
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A GPU")
+    assert main(arguments) == 0
+    rows = json.loads(path.read_text())["results"]
+    assert [found for found in rows if found["variant"] == "eager"] == [row | {"run": earlier["started"]}]
+
+
 def test_a_users_model_in_the_current_folder(models, tmp_path, monkeypatch):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/blocks.py").write_text(MINE)

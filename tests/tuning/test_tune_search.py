@@ -5,7 +5,7 @@
 import math
 
 import pytest
-from tuning_support import HERE, TARGET, Clock, InstantCompiler, cache_dir, clock, tf32, workload  # noqa: F401
+from tuning_support import InlineChild, HERE, TARGET, Clock, InstantCompiler, cache_dir, clock, tf32, workload  # noqa: F401
 
 from tritonops._runtime import launch as _launch
 from tritonops._runtime.planning import Request
@@ -115,10 +115,10 @@ def test_an_error_in_one_candidate_leaves_the_others(monkeypatch):
 
 @pytest.mark.parametrize(
     ("crashing", "failure", "workers"),
-    [([1], "", 2), ([0], "the heuristic's choice crashes", 2), ([1, 2, 3], "3 candidates crash", 4)],
+    [([1], "", 2), ([0], "the heuristic's choice crashes", 1), ([1, 2, 3], "3 candidates crash", 3)],
 )
 def test_a_lost_context_costs_a_new_worker(monkeypatch, crashing, failure, workers):
-    lost, inline = [], _search.Worker
+    lost = []
 
     def crash(*_):
         lost[-1] = True
@@ -126,7 +126,7 @@ def test_a_lost_context_costs_a_new_worker(monkeypatch, crashing, failure, worke
 
     for module in (race, _search):
         monkeypatch.setattr(module, "release", lambda device: lost[-1] and explode())
-    monkeypatch.setattr(_search, "Worker", lambda: lost.append(False) or inline())
+    monkeypatch.setattr("tritonops._tuning.worker._Child", lambda *given: lost.append(False) or InlineChild(*given))
     sabotage(monkeypatch, dict.fromkeys(crashing, crash))
     search = searched()
     assert [i for i, verdict in enumerate(verdicts(search)) if verdict is Verdict.CRASHED] == crashing

@@ -111,13 +111,16 @@ def test_timing_on_a_gpu_grows_with_the_work():
 
 
 def test_a_worker_reports_errors_and_its_own_death():
-    with contextlib.closing(Worker({"GREETING": "hello"})) as worker:
+    with Worker({"GREETING": "hello"}) as worker:
         with pytest.raises(WorkerError, match="ValueError: invalid literal"):
             worker.call(int, "x", timeout=300)
         assert worker.call(os.getenv, "GREETING", timeout=300) == "hello"
         with pytest.raises(WorkerError, match="ended with status -9"):
             worker.call(signal.raise_signal, signal.SIGKILL, timeout=300)
-    with contextlib.closing(Worker()) as worker:
+        assert worker.call(os.getenv, "GREETING", timeout=300) == "hello"  # in a new child
+    with pytest.raises(WorkerError, match="has ended"):
+        worker.call(int, timeout=300)
+    with Worker() as worker:
         with pytest.raises(WorkerError, match="took more than 0 s"):
             worker.call(time.sleep, 1000, timeout=0)
         assert not worker.alive
@@ -173,7 +176,7 @@ def triton_keys():
 
 @pytest.mark.exhaustive
 def test_launches_share_a_compile_only_where_triton_would(monkeypatch):
-    with contextlib.closing(Worker(COMPILING)) as worker:
+    with Worker(COMPILING) as worker:
         keys = worker.call(triton_keys, timeout=600)
     monkeypatch.setattr(Compiler, "_compile", lambda *args: None)
     with Compiler(jobs=1) as pool:
@@ -195,7 +198,7 @@ def is_cached(subject):
 @pytest.mark.exhaustive
 def test_another_process_finds_what_the_pool_compiled(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    with Compiler(jobs=1) as pool, contextlib.closing(Worker(COMPILING)) as worker:
+    with Compiler(jobs=1) as pool, Worker(COMPILING) as worker:
         pool.submit(*first_launch(workload())).result()
         assert worker.call(is_cached, workload(), timeout=600) == [True]
 

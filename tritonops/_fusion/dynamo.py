@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._compat.inductor import compiler_named
 from .._core.report import Report
+from .._inductor import state
+from .._runtime.observers import listeners
 from .settings import Replace, Settings, checked_replace, checked_skip
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ class Backend:
     ) -> Callable[..., Any]:  # fmt: skip
         from . import pipeline  # it needs parts of torch that take seconds to import
 
+        state.on_trace()  # what is taken depends on batch invariance and on `record`, even where that is nothing
         compiler, inductor = compiler_named(self.compiler, mode, options)
         settings = self._settings(inductor)
         if pipeline.needs_gradients(graph):
@@ -62,7 +65,8 @@ class Backend:
         return compiled
 
     def _settings(self, inductor: Mapping[str, object]) -> Settings:
-        return Settings(self.replace, self.layers, self.skip, inductor)
+        # Calls are often recorded on a CPU, to be tuned on a GPU elsewhere.
+        return Settings(self.replace, self.layers, self.skip, inductor, assumes_gpu=bool(listeners()))
 
 
 backend = Backend()  # what `backend="tritonops"` names

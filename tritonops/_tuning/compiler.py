@@ -21,7 +21,7 @@ from .._core.target import INTERPRETING, Target
 from .._runtime.launch import compile_launch
 from .._testing.driver import StandInDriver
 from .._testing.machine_code import Code
-from .worker import Worker
+from .worker import Pool, Worker
 
 _MAX_JOBS = 16  # by default: each worker holds its own torch, and a container may see cores that it cannot use
 _TIMEOUT = 180  # seconds for one kernel
@@ -32,13 +32,13 @@ class Compiler:
 
     def __init__(self, jobs: int | None = None, launchers: bool = False) -> None:
         """`launchers` also builds the host code that starts each kernel, for which the GPU's driver must be there."""
-        self._threads = ThreadPoolExecutor(jobs or min(len(os.sched_getaffinity(0)), _MAX_JOBS), "tritonops-compile")
-        self._environment = {"TRITON_INTERPRET": "0"} if INTERPRETING else {}
+        jobs = jobs or min(len(os.sched_getaffinity(0)), _MAX_JOBS)
+        # Niced, so that a process that is timing kernels meanwhile never waits for a core.
+        self._workers = [Worker({"TRITON_INTERPRET": "0"} if INTERPRETING else {}, niceness=5) for _ in range(jobs)]
+        self._pool = Pool(self._workers)
         self._launchers = launchers
         self._futures: dict[Hashable, Future[Code]] = {}
         self._signatures: set[Hashable] = set()
-        self._workers: dict[int, Worker] = {}  # by thread
-        self._lock, self._closed = threading.Lock(), False
 
     def submit(self, launch: Launch, target: Target) -> Future[Code]:
         """Launches that come to the same kernel share a future. Its failure is a `WorkerError`."""
@@ -47,18 +47,13 @@ class Compiler:
             signature = _specialization(launch, constants=False)
             launcher = self._launchers and signature not in self._signatures
             self._signatures.add(signature)
-            self._futures[key] = self._threads.submit(self._compile, launch, target, launcher)
+            self._futures[key] = self._pool.submit(_compile, launch, target, launcher)
         return self._futures[key]
 
     def close(self) -> None:
         """Abandons whatever is not finished."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        with self._lock:
-            self._closed = True
-            for worker in self._workers.values():
-                worker.kill()
-        self._threads.shutdown()
-        for worker in self._workers.values():
+        self._pool.cancel()
+        for worker in self._workers:
             worker.close()
 
     def __enter__(self) -> Self:
@@ -67,19 +62,11 @@ class Compiler:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _compile(self, launch: Launch, target: Target, launcher: bool) -> Code:
-        with self._lock:
-            worker = self._workers.get(threading.get_ident())
-            if worker is None or not worker.alive:
-                if self._closed:
-                    raise RuntimeError("the compiler is closed")
-                if worker is not None:
-                    worker.close()
-                # Niced, so that a process that is timing kernels meanwhile never waits for a core.
-                worker = self._workers[threading.get_ident()] = Worker(self._environment, niceness=5)
-        pickled = io.BytesIO()
-        _LaunchPickler(pickled).dump(launch)
-        return worker.call(_compile_here, pickled.getvalue(), target, launcher, timeout=_TIMEOUT)
+
+def _compile(worker: Worker, launch: Launch, target: Target, launcher: bool) -> Code:
+    pickled = io.BytesIO()
+    _LaunchPickler(pickled).dump(launch)
+    return worker.call(_compile_here, pickled.getvalue(), target, launcher, timeout=_TIMEOUT)
 
 
 def _compile_here(pickled: bytes, target: Target, launcher: bool) -> Code:

@@ -102,7 +102,9 @@ class Tuner:
 
     def __init__(self, jobs: int | None = None, measuring: bool = True) -> None:
         self._compiler = Compiler(jobs, launchers=measuring)
-        self._worker = Worker() if measuring else None  # now, so that it starts while the first kernels compile
+        self._worker = Worker()
+        if measuring:
+            self._worker.start()  # while the first kernels compile
 
     def start(self, workload: Workload, target: Target) -> Search:
         """Returns while the candidates compile."""
@@ -161,8 +163,7 @@ class Tuner:
 
     def close(self) -> None:
         self._compiler.close()
-        if self._worker is not None:
-            self._worker.close()
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -171,24 +172,13 @@ class Tuner:
         self.close()
 
     def _race(self, search: Search, device: torch.device, floor: bool) -> tuple[list[Candidate], Timing | None]:
-        worker = self._worker = self._worker or Worker()
+        worker = self._worker
         arguments = (search.workload, search.candidates, device, search.request.target, Stopwatch, floor)
         try:
             worker.call(_set_precisions, [switch.fp32_precision for switch in _tf32_switches()], timeout=_TIMEOUT)
-            outcome = worker.call(race, *arguments, timeout=_TIMEOUT)
-        except WorkerError:
-            self._tidy(worker, device)
-            raise
-        self._tidy(worker, device)
-        return outcome
-
-    def _tidy(self, worker: Worker, device: torch.device) -> None:
-        """Replaces a worker that has died or lost its GPU context."""
-        try:
-            worker.call(release, device, timeout=_TIMEOUT)
-        except WorkerError:
-            worker.close()
-            self._worker = Worker()
+            return worker.call(race, *arguments, timeout=_TIMEOUT)
+        finally:
+            worker.end_unless(release, device, timeout=_TIMEOUT)
 
 
 def _tf32_switches() -> list[Any]:

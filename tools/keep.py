@@ -1,4 +1,4 @@
-"""Adds what a GPU run left in a folder to a checkout, where the next run finds it: `bench/gpu.sh FOLDER keep`."""
+"""Adds what a GPU run left in a folder to a checkout, where the next run finds it: `tools/gpu.sh FOLDER keep`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from tritonops._configs.store import slug
 from tritonops._configs.table import Table
 from tritonops._core.files import read_json, write_atomically
 
-from ._models.command import FILE as MODELS
-from ._results import storage
-from ._results.merging import merge
+from tritonops.bench._models.command import FILE as MODELS
+from tritonops.bench._results import storage
+from tritonops.bench._results.merging import merge
 
 TUNED = "tuned.json"
 

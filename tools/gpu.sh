@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Takes a bare checkout on an offline GPU machine through tests, tuning and benchmarks. docs/benchmarks.md has more.
+# Takes a bare checkout on an offline GPU machine through tests, tuning and benchmarks. README.md here has more.
 set -uo pipefail
 
 usage() {
   cat >&2 <<'TEXT'
-usage: bench/gpu.sh [--rehearse] FOLDER STAGE [ARGUMENT...]
+usage: tools/gpu.sh [--rehearse] FOLDER STAGE [ARGUMENT...]
 
 The plan, most valuable work first:
   part1      every kernel once against its reference, then the benchmark beside torch.compile
@@ -80,12 +80,12 @@ fi
 cores=$("$python" -c 'import os; print(min(16, len(os.sched_getaffinity(0))))')
 
 if [[ $what == keep ]]; then
-  "$python" -m tritonops.bench._keep "$out" "$root"
+  "$python" "$root/tools/keep.py" "$out" "$root"
   exit
 elif [[ $rehearse ]]; then
   export CUDA_VISIBLE_DEVICES=
 elif ! command -v nvidia-smi rocm-smi >/dev/null; then
-  echo "bench/gpu.sh: this machine has no GPU driver. Use --rehearse to try the stages without one." >&2
+  echo "tools/gpu.sh: this machine has no GPU driver. Use --rehearse to try the stages without one." >&2
   exit 2
 fi
 

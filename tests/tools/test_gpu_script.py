@@ -1,7 +1,8 @@
-"""bench/gpu.sh, in a copy of the checkout."""
+"""tools/gpu.sh, in a copy of the checkout."""
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,6 @@ import pytest
 
 pytest.importorskip("rich")
 
-from tritonops.bench._keep import keep
 from tritonops.bench._results import storage
 from tritonops.bench._results.records import Case, Device, Results
 from tuning_support import entry_for, workload
@@ -20,11 +20,12 @@ from tuning_support import entry_for, workload
 from tritonops._configs.table import Table
 
 ROOT = Path(__file__).parents[2]
+keep = runpy.run_path(str(ROOT / "tools/keep.py"))["keep"]
 
 
 def script(*arguments, root=ROOT, **environment):
     environment = os.environ | {"PYTHON": sys.executable} | environment
-    return subprocess.run([root / "bench/gpu.sh", *arguments], env=environment, capture_output=True, text=True)
+    return subprocess.run([root / "tools/gpu.sh", *arguments], env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("arguments", [["benchmarks"], ["part1", "--filter", "a"]])
@@ -64,7 +65,7 @@ def test_keeping_adds_to_what_the_checkout_has(tmp_path):
 @pytest.mark.exhaustive
 def test_a_second_command_goes_on_from_what_was_kept_of_the_first(tmp_path):
     root = tmp_path / "checkout"
-    for folder in ("tritonops", "bench", "autotune"):
+    for folder in ("tritonops", "bench", "autotune", "tools"):
         shutil.copytree(ROOT / folder, root / folder)
     shutil.copy(ROOT / "pyproject.toml", root)
     for out, names in (("first", "ln_gpt2_decode"), ("second", "ln_gpt2_decode|rms_qwen3_k_decode")):
