@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tritonops._configs.store import slug
-from tritonops._configs.table import Table
-from tritonops._core.files import read_json, write_atomically
-
 from tritonops.bench._models.command import FILE as MODELS
 from tritonops.bench._results import storage
 from tritonops.bench._results.merging import merge
+
+from tritonops._configs.store import slug
+from tritonops._configs.table import Table
+from tritonops._core.files import read_json, write_atomically
 
 TUNED = "tuned.json"
 

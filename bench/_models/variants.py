@@ -18,9 +18,9 @@ from torch import Tensor, nn
 import tritonops
 from tritonops._core.report import Report
 from tritonops._core.target import INTERPRETING
+from tritonops._runtime.observers import observing
 from tritonops._runtime.planning import Request
 from tritonops._testing import interpreter
-from tritonops._runtime.observers import observing
 
 from .._running.turns import Turns
 from .forecast import AsOnGpu, at_full_size

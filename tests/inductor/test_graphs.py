@@ -124,6 +124,26 @@ def test_a_graph_is_compiled_again_for_batch_invariance(backend):
     assert counter.frame_count == 2
 
 
+def test_the_backend_chooses_again_for_batch_invariance_where_it_had_taken_nothing():
+    backend, x = tritonops.Backend(compiler="eager", replace="gains"), torch.randn(4, 8, device=DEVICE)
+    compiled = torch.compile(lambda x: torch.nn.functional.layer_norm(x, (8,)) * x.cos(), backend=backend)
+    compiled(x)
+    assert not backend.report.swapped
+    with tritonops.batch_invariant():
+        compiled(x)
+    assert backend.report.swapped
+
+
+def test_a_model_on_the_cpu_records_what_a_gpu_would_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("tritonops._core.target.INTERPRETING", False)
+    backend = tritonops.Backend(compiler=lambda graph, _: graph, replace="gains")
+    model = torch.nn.Sequential(torch.nn.GroupNorm(32, 128), torch.nn.SiLU())
+    x = torch.zeros(2, 128, 256, 256).to(memory_format=torch.channels_last)
+    with torch.no_grad(), tritonops.record(tmp_path / "calls.json"):
+        torch.compile(model, backend=backend)(x)
+    assert "silu" in (tmp_path / "calls.json").read_text()
+
+
 @gpu
 def test_no_graph_outlives_its_table_in_memory_or_on_disk(cache_dir):  # noqa: F811
     x = randn(2, 2048)

@@ -5,7 +5,7 @@
 import math
 
 import pytest
-from tuning_support import InlineChild, HERE, TARGET, Clock, InstantCompiler, cache_dir, clock, tf32, workload  # noqa: F401
+from tuning_support import HERE, TARGET, Clock, InlineChild, InstantCompiler, cache_dir, clock, tf32, workload  # noqa: F401
 
 from tritonops._runtime import launch as _launch
 from tritonops._runtime.planning import Request

@@ -7,9 +7,8 @@ import importlib
 import io
 import os
 import pickle
-import threading
 from collections.abc import Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Self
 
 import triton.language as tl

@@ -17,8 +17,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import LifoQueue
 from multiprocessing.connection import Connection, Pipe
+from queue import LifoQueue
 from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
