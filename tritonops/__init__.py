@@ -49,7 +49,7 @@ from ._tuning.blocks import record, tuning
 _onnx.register()
 _inductor_state.register()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backend",

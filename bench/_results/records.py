@@ -155,7 +155,7 @@ class Results:
     timed: bool
     device: Device
     started: Moment
-    versions: dict[str, str]
+    versions: dict[str, str]  # with "sources", a hash of the library's code
     commit: str | None
     cases: list[Case]
     earlier_runs: list[Run] = field(default_factory=list)  # that were merged into this one

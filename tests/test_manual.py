@@ -1,0 +1,113 @@
+"""Runs the code of the README and the recipes, with small random models in place of the downloads."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from model_support import calls
+from support import DEVICE
+
+import tritonops
+from tritonops._core.report import Report
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(page, heading, **names):
+    """The Python blocks under a heading, and what they define."""
+    section = (ROOT / page).read_text().split(f"# {heading}\n")[1].split("\n## ")[0]
+    blocks = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    assert blocks
+    exec("".join(blocks).replace('"cuda"', repr(DEVICE)), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def backend(monkeypatch, tmp_path):
+    """Models this small would gain nothing, so it takes every match."""
+    torch.compiler.reset()
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"replace": "all", "compiler": "eager", "report": Report()}.items():
+        monkeypatch.setattr(tritonops.backend, name, value)
+    return tritonops.backend
+
+
+@pytest.fixture
+def classifier(monkeypatch):
+    timm = pytest.importorskip("timm")
+    small = {"patch_size": 56, "depths": (1, 0, 0, 0), "dims": (8,) * 4, "output_stride": 8, "num_classes": 10}
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create(name, **small))
+
+
+def test_links_lead_to_pages_and_headings():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tools/*.md")):
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            text = (page.parent / path if path else page).read_text()
+            headings = [re.sub(r"[^\w -]", "", line).lower().split() for line in re.findall(r"(?m)^#+ (.*)", text)]
+            assert not anchor or anchor in map("-".join, headings), (page.name, path, anchor)
+
+
+def test_the_readme(backend):
+    shapes = {"h": (2, 4096), "residual": (2, 4096), "weight": (4096,), "x": (2, 32, 3, 3), "temb": (2, 32)}
+    tensors = {name: torch.randn(shape, device=DEVICE) for name, shape in shapes.items()}
+    model = torch.nn.GroupNorm(32, 32).to(DEVICE)
+    with torch.no_grad():
+        want = model(tensors["x"])
+        with calls() as seen:
+            names = run("README.md", "tritonops", model=model, gamma=model.weight, beta=model.bias, **tensors)
+            torch.testing.assert_close(model(tensors["x"]), want)
+        torch.testing.assert_close(names["compiled"](tensors["x"]), want)
+    assert seen == ["rms_norm", "group_norm", "quantized_rms_norm", "group_norm"]
+
+
+@pytest.mark.exhaustive
+def test_a_diffusers_pipeline(monkeypatch, backend):
+    diffusers = pytest.importorskip("diffusers")
+
+    class Pipeline(diffusers.StableDiffusionPipeline):
+        def encode_prompt(self, *args, **kwargs):
+            return tuple(torch.randn(2, 1, 3, 8, device=DEVICE))
+
+        def __call__(self, prompt, num_inference_steps):
+            return super().__call__(prompt, num_inference_steps=1)
+
+    small = {"block_out_channels": (8,), "layers_per_block": 1, "norm_num_groups": 2, "sample_size": 8}
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
+    unet = diffusers.UNet2DConditionModel(**small, **blocks, cross_attention_dim=8)
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipe = Pipeline(diffusers.AutoencoderKL(**small), None, None, unet, scheduler, None, None, None, False)
+    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda name, torch_dtype: pipe)
+    assert run("docs/recipes.md", "A diffusers pipeline")["result"].size == (8, 8)
+    assert sum("group_norm" in entry.kind and "silu" in entry.kind for entry in backend.report.swapped) == 16
+
+
+@pytest.mark.exhaustive
+def test_generate(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, eos_token_id=None, **sizes)).eval()
+    prompt = transformers.BatchEncoding({"input_ids": torch.tensor([[5, 6, 7]])})
+    want = model.generate(**prompt, max_new_tokens=20)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name, dtype: model)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: lambda *args, **kwargs: prompt)
+    with calls() as seen:
+        assert torch.equal(run("docs/recipes.md", "transformers' `generate`")["result"].cpu(), want)
+    assert seen == ["rms_norm"] * 3 * 20
+
+
+@pytest.mark.exhaustive
+def test_a_timm_classifier(classifier, backend):
+    names = run("docs/recipes.md", "A timm classifier")
+    with torch.inference_mode():
+        torch.testing.assert_close(names["result"], names["model"].forward(names["images"]), rtol=0.01, atol=0.01)
+    assert any("global_response_norm" in entry.outcome for entry in backend.report.swapped)
+
+
+@pytest.mark.exhaustive
+def test_a_package(classifier):
+    names = run("docs/recipes.md", "An AOTInductor package")
+    with torch.no_grad():
+        torch.testing.assert_close(names["result"], names["model"](names["images"][:8]), rtol=0.01, atol=0.01)
+    assert names["report"].swapped or names["report"].left
