@@ -12,7 +12,7 @@ pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
 
 from tritonops.bench._cli import main
-from tritonops.bench._models import forecast, subjects, variants
+from tritonops.bench._models import command, forecast, subjects, variants
 
 MINE = """
 import torch
@@ -61,6 +61,8 @@ def test_timings_survive_a_run_that_does_not_replace_them(tmp_path, monkeypatch,
     arguments = ["models", "vae_decoder", "--out", str(tmp_path), "--budget", "1e-9"]
     assert main([*arguments, "--untimed"]) == 2 and "A GPU" in capsys.readouterr().err
     assert json.loads(path.read_text()) == earlier
+    run = command.this_run()
+    monkeypatch.setattr(command, "this_run", lambda: run)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A GPU")
     assert main(arguments) == 0

@@ -134,13 +134,13 @@ def test_the_backend_chooses_again_for_batch_invariance_where_it_had_taken_nothi
     assert backend.report.swapped
 
 
+@pytest.mark.exhaustive
 def test_a_model_on_the_cpu_records_what_a_gpu_would_run(tmp_path, monkeypatch):
     monkeypatch.setattr("tritonops._core.target.INTERPRETING", False)
-    backend = tritonops.Backend(compiler=lambda graph, _: graph, replace="gains")
-    model = torch.nn.Sequential(torch.nn.GroupNorm(32, 128), torch.nn.SiLU())
-    x = torch.zeros(2, 128, 256, 256).to(memory_format=torch.channels_last)
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 128, 1), torch.nn.GroupNorm(32, 128), torch.nn.SiLU())
+    model.append(torch.nn.Conv2d(128, 1, 1))
     with torch.no_grad(), tritonops.record(tmp_path / "calls.json"):
-        torch.compile(model, backend=backend)(x)
+        torch.compile(model, backend="tritonops")(torch.zeros(16, 1, 32, 32))
     assert "silu" in (tmp_path / "calls.json").read_text()
 
 

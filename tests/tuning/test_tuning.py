@@ -19,7 +19,8 @@ import tritonops
 from tritonops._configs import store
 from tritonops._configs.keys import Key
 from tritonops._core import files
-from tritonops._runtime import launch, planning
+from tritonops._runtime import launch
+from tritonops._runtime.observers import observers, observing
 from tritonops._runtime.planning import Request
 from tritonops._tuning import search as _search
 from tritonops._tuning import workloads
@@ -153,14 +154,12 @@ def test_without_a_gpu_no_time_is_invented(cache_dir):
 
 def test_recorded_calls_load_as_the_same_calls(tmp_path):
     x, made = randn(2, 4, 6, 6), []
-    token = planning.observers.set((made.append,))
-    with tritonops.record(tmp_path / "calls.json"):
+    with observing(made.append), tritonops.record(tmp_path / "calls.json"):
         tritonops.group_norm(channels_last(x), 2, randn(4).half(), pre_add=randn(2, 4, 1, 1).expand_as(x))
         tritonops.group_norm(sliced(x), 2, eps=1e-3, activation=("clamp", 0, float("inf")), out_dtype=torch.bfloat16)
         tritonops.max_pool2d(x, (3, 2), padding=((0, 1), (1, 0)), return_indices=True)
         torch.ops.tritonops.rms_norm(x, [6])
         tritonops.add(x, 2, out=torch.empty_like(x))
-    planning.observers.reset(token)
     loaded = workloads.load(tmp_path / "calls.json")
     assert [subject.name for subject in loaded[:2]] == ["group_norm_2x4x6x6", "group_norm_2x4x6x6_2"]
     assert loaded[1].args == {
@@ -192,7 +191,7 @@ def test_record_refuses_a_bad_path_at_once_and_keeps_the_old_file_after_an_error
     (path := tmp_path / "calls.json").write_text("older")
     with pytest.raises(KeyError), tritonops.record(path):
         raise KeyError
-    assert (path.read_text(), planning.observers.get()) == ("older", ())
+    assert (path.read_text(), observers.get()) == ("older", ())
 
 
 def test_a_block_around_an_unpatched_model_says_what_to_do_and_keeps_the_old_file(tmp_path):

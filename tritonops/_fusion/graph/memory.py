@@ -31,9 +31,9 @@ class Memory:
         self._nodes = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self._nodes)}
         self.effects = {node: effects_of(node) for node in self._nodes}
-        self._buffers = self._find_buffers()
+        self._buffers_of = self._find_buffers()
         self._opaque = [position for position, node in enumerate(self._nodes) if self.effects[node].is_opaque]
-        external = {buffer for buffer in self._buffers.values() if buffer.is_external}
+        external = {buffer for buffer in self._buffers_of.values() if buffer.is_external}
         self._external_writers = sorted(writer for buffer in external for writer in buffer.writers)
         self._last_reads = functools.cache(self._find_last_reads)
         self._last_shared_write = functools.cache(self._find_last_shared_write)
@@ -78,7 +78,7 @@ class Memory:
 
     def writers(self, tensor: Node, after: Node, before: Node) -> list[Node]:
         """The nodes between two others that may write to a tensor."""
-        buffer = self._buffers[tensor]
+        buffer = self._buffers_of[tensor]
         return self._between(self._external_writers if buffer.is_external else buffer.writers, after, before)
 
     def _between(self, positions: list[int], after: Node, before: Node) -> list[Node]:
@@ -87,12 +87,12 @@ class Memory:
 
     def is_dead_after(self, tensor: Node, node: Node) -> bool:
         """Whether a write to `tensor` at `node` could show only through that node's own result."""
-        buffer = self._buffers[tensor]
+        buffer = self._buffers_of[tensor]
         return not buffer.is_external and not self._is_read_after(buffer, self.position[node])
 
     def shows_aliasing(self, view: Node) -> bool:
         """Whether the graph's results could change if this node made a copy in place of a view, or the reverse."""
-        return self._last_shared_write(self._buffers[view]) > self.position[view]
+        return self._last_shared_write(self._buffers_of[view]) > self.position[view]
 
     def _is_read_after(self, buffer: _Buffer, position: int) -> bool:
         """Through a tensor that was there before `position`."""

@@ -11,7 +11,8 @@ from ...._core.target import Target
 from ...common.space import wasted
 from ..sequences import LOADS, Sequences
 
-_FULL = 31 / 32  # of the multiprocessors: 128 programs fill an H100's 132 well enough
+_FULL = 7 / 8  # of the multiprocessors, which is enough to draw all of memory's bandwidth
+_MANY_WAVES = 4  # of programs, after which it matters little that the last wave is not full
 _BUSY_WARPS = 32  # on each multiprocessor, which are enough to hide memory's latency
 _FEWEST_WARPS, _MOST_WARPS = 4, 16  # 4 fill a multiprocessor's schedulers; 16 still get 128 registers a thread
 _MOST_CHUNKS = 4  # of a program's columns: each has accumulators of its own
@@ -28,22 +29,24 @@ class SequencePooling(Sequences):
     def heuristic(self, target: Target) -> Config:
         if target.batch_invariant:  # the order of a sum must follow from the width alone
             return self._narrow(_FEWEST_WARPS, waves=0)
-        batch, full = self.y.shape[0], int(_FULL * target.multiprocessors)
+        batch, multiprocessors = self.y.shape[0], target.multiprocessors
         is_short = self.length * self.width * self.x.dtype.itemsize <= _SHORT_BYTES
-        if is_short or batch >= (full if self.normalize else 4 * full):
+        if is_short or batch >= _MANY_WAVES * multiprocessors or _fills(batch, multiprocessors):
             vectors = self.length * cdiv(self.width, self.x.vector)  # more warps than these keep busy would idle
-            warps = min(cdiv(_BUSY_WARPS * target.multiprocessors, batch), cdiv(vectors, 32 * LOADS))
+            warps = min(cdiv(_BUSY_WARPS * multiprocessors, batch), cdiv(vectors, 32 * LOADS))
             return self._whole_rows(clamp(ceil_pow2(warps), _FEWEST_WARPS, _MOST_WARPS))
-        # One program of the second launch merges all that a sequence leaves, so there it pays to have few, large ones.
-        return self._narrow(_MOST_WARPS, waves=1) if self.normalize else self._narrow(8, waves=4)
+        # The second launch merges all that the first leaves, so that one has the fewest programs that fill the GPU.
+        fitting = (n for n in range(1, _MANY_WAVES) if _fills(n * multiprocessors // batch * batch, multiprocessors))
+        return self._whole_rows(_MOST_WARPS, waves=next(fitting, _MANY_WAVES))
 
     def candidates(self, target: Target) -> Iterator[Config]:
         for warps in (4, 8, 16):
             yield self._whole_rows(warps)
             if self.length > LOADS:
-                yield from (self._narrow(warps, waves) for waves in (0, 16 // warps, 32 // warps))
+                yield from (self._whole_rows(warps, waves) for waves in (16 // warps, 32 // warps))
+                yield from (self._narrow(warps, waves) for waves in (0, 32 // warps))
 
-    def _whole_rows(self, warps: int) -> Config:
+    def _whole_rows(self, warps: int, waves: int = 0) -> Config:
         """With as many more warps as it takes to hold a row. A row too long even for those is shared out by columns."""
         vector = self.x.vector
         warps = clamp(ceil_pow2(cdiv(self.width, 32 * vector * _MOST_CHUNKS)), warps, _MOST_WARPS)
@@ -51,8 +54,14 @@ class SequencePooling(Sequences):
         widths = [cols for cols in widths if cdiv(self.width, cols) <= _MOST_CHUNKS] or widths[-1:]
         least = min(wasted(self.width, cols) for cols in widths)
         cols = max(cols for cols in widths if wasted(self.width, cols) <= least + _MOST_WASTE)
-        return Config.of("sequences", cols=cols, chunks=min(cdiv(self.width, cols), _MOST_CHUNKS), warps=warps, waves=0)
+        chunks = min(cdiv(self.width, cols), _MOST_CHUNKS)
+        return Config.of("sequences", cols=cols, chunks=chunks, warps=warps, waves=waves)
 
     def _narrow(self, warps: int, waves: int) -> Config:
         cols = min(_LINE_VECTORS * self.x.vector, ceil_pow2(self.width))
         return Config.of("sequences", cols=cols, chunks=1, warps=warps, waves=waves)
+
+
+def _fills(programs: int, multiprocessors: int) -> bool:
+    """Where each multiprocessor runs one program at a time."""
+    return programs >= _FULL * multiprocessors * max(1, cdiv(programs, multiprocessors))
