@@ -173,9 +173,12 @@ def _rotary_rms_norm(
     weight_offset: float = 0.0,
     rotary_dim: int | None = None,
     interleaved: bool = False,
+    head_dim: int | None = None,
 ) -> Tensor:
     y, size = F.rms_norm(input, input.shape[-1:], None, eps), rotary_dim or input.shape[-1]
     y = y if weight is None else y * (weight + weight_offset if weight_offset else weight)
+    if head_dim is not None:
+        cos, sin = (t.tile(size // head_dim) for t in (cos, sin))
     if cos.shape[-1] != size:
         cos, sin = (t.repeat_interleave(2, -1) if interleaved else torch.cat([t, t], -1) for t in (cos, sin))
     head = y[..., :size]

@@ -26,6 +26,10 @@ def rotary(x, per_token, **options):
     return call("rotary_rms_norm", x, randn(x.shape[-1]), *angles(x.shape[0], 1, per_token), **options)
 
 
+def heads(x, head_dim, cos, sin):
+    return call("rotary_rms_norm", x, randn(x.shape[-1]), cos, sin, interleaved=True, head_dim=head_dim)
+
+
 def packed_qkv():
     q_and_k = randn(5, 8, 64, dtype=BF16)[:, :6]
     return in_place("rotary_rms_norm", q_and_k, randn(6, 64), *angles(5, 1, 32, dtype=BF16), weight_offset=1.0)
@@ -112,6 +116,10 @@ ROTARY = [
         ),
     ),
     Case("long interleaved rotation", lambda: rotary(randn(1, 1, LONG), LONG // 2, interleaved=True)),
+    Case("heads by pairs", lambda: heads(randn(2, 3, 48, dtype=BF16), 16, *(t[:, ::2] for t in angles(3, 16)))),
+    Case("heads by elements", lambda: heads(randn(18, 3).T, 6, *angles(3, 6))),
+    Case("heads of one pair", lambda: heads(randn(3, 6), 2, *angles(1))),
+    Case("heads of long rows", lambda: heads(randn(1, LONG), 24, *angles(12))),
     Case("long rotation in place", lambda: in_place("rotary_rms_norm", randn(LONG), None, *angles(LONG))),
     Case("rotation of nothing", lambda: rotary(randn(0, 2, 8), 4)),
 ]

@@ -217,6 +217,8 @@ BAD = [
     (lambda: rotary(rotary_dim=10), ValueError, "rotary_dim.*8, got 10"),
     (lambda: rotary(rotary_dim=0), ValueError, "rotary_dim.*got 0"),
     (lambda: rotary(input=randn(2, 9)), ValueError, r"even.*\(2, 9\)"),
+    (lambda: rotary(head_dim=6, interleaved=True), ValueError, "head_dim.*8, got 6"),
+    (lambda: rotary(head_dim=4), ValueError, "head_dim needs interleaved=True"),
     (lambda: rotary(cos=randn(2)), RuntimeError, r"cos.*8.*4.*\(2,\)"),
     (lambda: rotary(sin=randn(8)), RuntimeError, "one last size"),
     (lambda: rotary(sin=randn(3, 4)), RuntimeError, r"sin must broadcast.*\(3, 4\)"),

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ..._core.activation import Activation, parse_activation
+from ..._core.geometry import View
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts
 from ..._integration.operator import operator
 from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.rotation import Rotation
+from ..._kernels.norm.tiles import ANGLES
 from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import contiguous, require_broadcast, require_floats, require_rank, require_shape
@@ -71,31 +75,64 @@ def rotary_rms_norm(
     interleaved: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    head_dim: int | None = None,
 ) -> Call:
     """`y = rms(input) * (weight + weight_offset)` over the last dim, then `y * cos + turn(y) * sin`.
 
     The first `rotary_dim` elements are rotated. `turn` takes a pair `(a, b)` to `(-b, a)`, and pairs are
     `(i, i + rotary_dim / 2)`, or `(2i, 2i + 1)` if `interleaved`. `cos` and `sin` have a value for each element or for
     each pair. They and `weight` broadcast over the other dims. The result is contiguous.
+
+    With `head_dim`, the norm still spans the row, but `cos` and `sin` are those of one head, and serve each in turn.
     """
     require_floats(input=input)
     require_rank(input, 1)
     require_broadcast(input.shape, weight=weight)
     require_weight(weight, weight_offset)
     size, epsilon = _rotated_size(input, rotary_dim), rms_eps(eps, input.dtype)
+    if head_dim is not None:
+        _require_heads(input, size := head_dim, rotary_dim, interleaved)
     _require_angles(input, cos, sin, size)
 
     def lower(views: Views) -> Problem:
         names = {"x": "input", "y": "result", "weight": "weight", "cos": "cos", "sin": "sin"}
-        rotation = Rotation(int(size), bool(interleaved), by_pair=cos.shape[-1] != size)
+        operands, by_pair = {role: views[name] for role, name in names.items() if name in views}, cos.shape[-1] != size
+        if head_dim is None:
+            rotation = Rotation(int(size), bool(interleaved), by_pair)
+        else:
+            rotation = Rotation(int(input.shape[-1]), interleaved=True, by_pair=False)
         formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None, last_step=rotation)
-        return over_rows({role: views[name] for role, name in names.items() if name in views}, formula)
+        if head_dim is None:
+            return over_rows(operands, formula)
+        row = range(input.dim() - 1, input.dim() + 2)
+        return reduction(_by_heads(operands, int(head_dim), by_pair), formula, row, row)
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
         y = reference.rms_norm(input.to(dtype), input.shape[-1:], weight, epsilon, weight_offset)
-        return [reference.rotate(y, cos, sin, size, interleaved)]
+        if head_dim is None:
+            return [reference.rotate(y, cos, sin, size, interleaved)]
+        heads = y.unflatten(-1, (y.shape[-1] // size, size))
+        return [reference.rotate(heads, cos.unsqueeze(-2), sin.unsqueeze(-2), size, interleaved).flatten(-2)]
 
     return Call([contiguous(input.shape, input.dtype)], lower, compute, in_place=("input",))
+
+
+def _by_heads(operands: dict[str, View], head_dim: int, by_pair: bool) -> dict[str, View]:
+    """With each row as `[heads, pairs, 2]`. The angles are then plain operands, which broadcast over the heads."""
+    *rows, width = operands["x"].shape
+    shape, split = (*rows, int(width) // head_dim, head_dim // 2, 2), {}
+    for role, view in operands.items():
+        *outer, step = view.expand(operands["x"].shape).strides
+        pairs = (step, 0) if role in ANGLES and by_pair else (2 * step, step)
+        split[role] = replace(view, shape=shape, strides=(*outer, 0 if role in ANGLES else head_dim * step, *pairs))
+    return split
+
+
+def _require_heads(input: Tensor, head_dim: int, rotary_dim: int | None, interleaved: bool) -> None:
+    if head_dim <= 0 or head_dim % 2 != 0 or input.shape[-1] % head_dim != 0:
+        raise ValueError(f"head_dim must be an even divisor of input's last size, {input.shape[-1]}, got {head_dim}")
+    if rotary_dim is not None or not interleaved:
+        raise ValueError(f"head_dim needs interleaved=True and no rotary_dim, got {interleaved} and {rotary_dim}")
 
 
 def _rotated_size(input: Tensor, rotary_dim: int | None) -> int:
