@@ -16,7 +16,7 @@ def _inference():
 @pytest.fixture
 def cheap_ops(monkeypatch):
     """Launches are free and our kernels twice as fast, so that the rule takes ops at the sizes of these tests too."""
-    for name, belief in (("LAUNCH", 0), ("HOST_CALL", 0), ("DOUBT", -0.5)):
+    for name, belief in (("LAUNCH", 0), ("HOST_CALL", 0), ("OPAQUE_CALL", 0), ("DOUBT", -0.5)):
         monkeypatch.setattr(kernels, name, belief)
 
 

@@ -53,8 +53,13 @@ CORES = [
     "tritonops.rms_norm({x}, (6,), w, 1e-3, weight_offset=1.0, activation='silu')",
     "tritonops.max_pool2d({x}, 3, 1, 1, pre_add={c})", "tritonops.avg_pool2d({x}, 3, 1, 1, pre_bias={c}, pre_mul={c})",
     "rotated(F.rms_norm({x}, (6,), w, 1e-3), {w}, {y})", "F.rms_norm({x}, (6,), w, 1e-3) * F.silu({y})",
+    "assigned(F.rms_norm({x}.flatten(2), (24,), eps=1e-3).view({x}.shape), {w}, {c} * {w})",
 ]  # fmt: skip
-AFTER = [*ACTIVATIONS, *ARITHMETIC, *CONVERSIONS, "F.conv2d({x}, k)", "F.interpolate({x}, size=(4, 6))"]
+JOINS = [
+    "F.pad({x}, (1, 1))[..., 1:-1]", "F.pad({x}, (0, 0, 1, 2), value=0.5)", "torch.cat([{y}, {x}], 1)[:, 2:6]",
+    "torch.cat([{x}, {y}, r])", "F.pad(torch.cat([{y}, {x}], 2), (1, 1, 1, 0))[..., -4:, :6]",
+]  # fmt: skip
+AFTER = [*ACTIVATIONS, *ARITHMETIC, *CONVERSIONS, *JOINS, "F.conv2d({x}, k)", "F.interpolate({x}, size=(4, 6))"]
 ASIDES = [
     "{any}[0]", "{any}.flatten()", "{any}.reshape(2, -1)", "{any}.view(2, -1)", "{any}.contiguous()", "{any}.mT",
     "{any}.view({any}.dtype)", "{any}.detach()", "{any}.chunk(2, 1)[1]", "{any}.flip(0)", "{any}.cos()",
@@ -82,6 +87,13 @@ def rotated(y, cos, sin):
     return y * cos + torch.cat((-y[..., 3:], y[..., :3]), -1) * sin
 
 
+def assigned(y, cos, sin):
+    (a, b), out = y.unflatten(-1, (-1, 2)).unbind(-1), torch.empty_like(y)
+    out[..., 0::2] = a * (cos := cos[..., 0::2]) - b * (sin := sin[..., 1::2])
+    out[..., 1::2] = a * sin + b * cos
+    return out
+
+
 @dataclass(frozen=True)
 class Program:
     source: str
@@ -107,8 +119,13 @@ class Program:
 
 
 def _namespace(dtype):
-    modules = {"torch": torch, "F": F, "tritonops": tritonops, "response_norm": response_norm, "rotated": rotated}
-    return modules | {"dtype": dtype, "wide": torch.promote_types(dtype, torch.float32)}
+    modules = {
+        "torch": torch,
+        "F": F,
+        "tritonops": tritonops,
+    }
+    helpers = {helper.__name__: helper for helper in (response_norm, rotated, assigned)}
+    return modules | helpers | {"dtype": dtype, "wide": torch.promote_types(dtype, torch.float32)}
 
 
 class _Writer:

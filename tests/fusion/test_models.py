@@ -66,6 +66,21 @@ def flux():
     return module.FluxTransformerBlock(16, 2, 8), (image, text, time, (angles.cos(), angles.sin())), {}
 
 
+def wan():
+    module = pytest.importorskip("diffusers.models.transformers.transformer_wan")
+    video, text, time, angles = (
+        torch.randn(1, 5, 16),
+        torch.randn(1, 3, 16),
+        torch.randn(1, 6, 16),
+        torch.randn(5, 1, 8),
+    )
+    return (
+        module.WanTransformerBlock(16, 32, 2, cross_attn_norm=True),
+        (video, text, time, (angles.cos(), angles.sin())),
+        {},
+    )
+
+
 ARCHITECTURES = {
     "resnet": lambda: benchmarked("resnet50"),
     "torchvision_resnet": torchvision_resnet,
@@ -76,12 +91,13 @@ ARCHITECTURES = {
     "gemma3": lambda: language_model("Gemma3Text", num_key_value_heads=1, head_dim=8),
     "qwen3": lambda: language_model("Qwen3", num_key_value_heads=1, head_dim=8),
     "flux": flux,
+    "wan": wan,
     "wan_vae": wan_vae,
     "unet": unet,
     "vae": vae,
 }
 MAIN = ["resnet", "convnext_v2", "llama", "gemma3", "qwen3", "flux", "wan_vae", "vae"]
-ROTATED = {"gemma3": 2, "qwen3": 2, "flux": 4}  # norms of queries and keys
+ROTATED = {"gemma3": 2, "qwen3": 2, "flux": 4, "wan": 2}  # norms of queries and keys
 SLOW = pytest.mark.exhaustive
 
 
@@ -112,7 +128,7 @@ def compiled(model, run, want):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_patched(name):
     model, run, want = built(name)
-    report = tritonops.patch(model)
+    report = tritonops.patch(model, replace="all")
     assert not report.left and set(norms(model)) <= {entry.name for entry in report.swapped}
     with calls() as seen:
         agree(run(model), want, strides=True)
@@ -136,7 +152,7 @@ def test_compiled(name):
     if name == "flux":
         assert chains.count("mul + add + layer_norm + mul + add") == 2
     if name == "wan_vae":
-        assert chains == ["normalize + mul + mul + silu"] * 2
+        assert chains == ["normalize + mul + mul + silu + pad"] * 2
     if name == "convnext_v2":
         assert chains.count("gelu + global_response_norm") == 4
 
@@ -161,6 +177,17 @@ def test_by_the_rule(name, cheap_ops):
     assert len(seen) == len(backend.report.swapped) > 0
 
 
+def test_patch_serves_the_norms_outside_of_compiled_blocks():
+    model, run, want = built("unet")
+    backend = tritonops.Backend(compiler="eager")
+    tritonops.patch(model, keep_channels_last=True, replace="all")
+    model.compile_repeated_blocks(backend=backend, fullgraph=True)
+    with calls() as seen:
+        agree(run(model), want)
+    assert seen.count("group_norm") == len(norms(model, "groupnorm"))
+    assert sum(entry.kind == "add + layer_norm" for entry in backend.report.swapped) == 2
+
+
 @SLOW
 @pytest.mark.parametrize("replace", ["all", None])
 @pytest.mark.parametrize("name", MAIN)
@@ -177,7 +204,7 @@ def test_through_inductor(name, replace, cheap_ops):
 @pytest.mark.parametrize("name", ["resnet", "convnext_v2", "llama"])
 def test_under_autocast(name):
     model, run, _ = built(name)
-    tritonops.patch(twin := copy.deepcopy(model))
+    tritonops.patch(twin := copy.deepcopy(model), replace="all")
     with torch.autocast("cuda", torch.float16):
         want = run(model)
         for variant in (

@@ -21,7 +21,7 @@ from tritonops._fusion.settings import Settings
 
 HALF = torch.bfloat16
 NEIGHBOURS = "Inductor fuses it with its neighbours, which saves a pass or a launch"
-AS_FAST = "Inductor's kernel is about as fast, and costs the host less"
+AS_FAST = "Inductor's kernel is about as fast"
 
 
 class Decided(BaseException):
@@ -91,10 +91,11 @@ def test_freezing_as_an_option_folds_nothing():
     assert (taken, left) == (["batch_norm + relu + max_pool2d"], [])
 
 
-def test_a_small_call_does_not_pay_for_the_hosts_time():
+def test_a_small_call_is_taken_only_where_it_spares_a_launch():
     model = layers(nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, 8, 1))
     assert decide(model, image(1, 128, 192, 192)) == (["group_norm + silu"], [])
-    assert decide(model, image(1, 128, 8, 8)) == ([], [AS_FAST])
+    assert decide(model, image(1, 128, 8, 8)) == (["group_norm + silu"], [])
+    assert decide(layers(nn.LayerNorm(4096), nn.SiLU()), empty(8, 4096)) == ([], [AS_FAST])
 
 
 def test_an_image_of_varying_size_is_judged_as_a_large_one():
@@ -200,6 +201,61 @@ def test_a_rotation_is_taken_where_it_spares_a_concatenation():
         return rotated(torch.cat([rms(y) * w, rms(x) * v], 1), *tables)
 
     assert decide(joint, image, text, tables, empty(128), empty(128)) == (["rms_norm + rotation"] * 2, [])
+
+
+def test_a_rotation_is_taken_behind_a_norm_across_heads():
+    """Inductor loops over so long a row, and rotates in a second kernel."""
+
+    def function(x, tables):
+        heads = rms(x).unflatten(-1, (-1, 128))
+        a, b = heads.unflatten(-1, (-1, 2)).unbind(-1)
+        return heads * tables[0] + torch.stack([-b, a], -1).flatten(-2) * tables[1]
+
+    assert decide(function, empty(4096, 1536), empty(2, 4096, 1, 128)) == (["rms_norm + rotation"], [])
+
+
+def test_a_norm_before_a_causal_convolution_is_taken_only_with_the_joins():
+    def causal(x, cache, weight, mode):
+        frames = torch.cat([cache, F.silu(F.normalize(x))], 2)
+        return F.conv3d(F.pad(frames, (1, 1, 1, 1, 0, 0), mode), weight)
+
+    arguments = empty(1, 96, 4, 80, 128), empty(1, 96, 2, 80, 128), empty(96, 96, 3, 3, 3)
+    assert decide(causal, *arguments, "constant") == (["normalize + silu + cat + pad"], [])
+    assert ["normalize + silu"] not in decide(causal, *arguments, "replicate")
+
+
+def test_weights_that_inductor_lays_out_at_every_call_are_named():
+    model, x = layers(nn.Conv2d(256, 256, 3), nn.Conv2d(256, 8, 1)), empty(1, 256, 8, 8)
+    (reason,) = decide(model, x)[1]
+    assert "1.2 MB of weights" in reason and "model.to(memory_format=torch.channels_last)" in reason
+    assert decide(model, x, layout_optimization=False) == ([], [])
+    assert decide(model.to(memory_format=torch.channels_last), x) == ([], [])
+
+
+def test_quantization_is_taken_where_inductor_needs_a_second_kernel():
+    def quantized(x, block):
+        blocks = rms(x).unflatten(-1, (-1, block)).float()
+        scales = blocks.abs().amax(-1, keepdim=True) / 448
+        return (blocks / scales).to(torch.float8_e4m3fn), scales
+
+    assert decide(quantized, empty(4096, 1024), 128) == (["rms_norm + quantization"], [])
+
+
+def test_a_norm_is_left_before_a_layer_that_quantizes_its_input():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, x = layers(nn.LayerNorm(3072), nn.Linear(3072, 16)), empty(4096, 3072)
+    assert decide(model, x)[0] == ["layer_norm"]
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    assert decide(model, x) == ([], [NEIGHBOURS])
+
+
+@pytest.mark.gpu
+def test_torchaos_rounding_instruction_for_blackwell_is_read(monkeypatch):
+    formats = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    monkeypatch.setattr(formats, "is_sm_at_least_100", lambda: True)
+    mode = formats.ScaleCalculationMode.RCEIL
+    chains, _ = decide(lambda x: formats.to_mx(rms(x), torch.float8_e4m3fn, 32, mode), empty(4096, 4096))
+    assert chains == ["rms_norm + quantization"]
 
 
 def test_a_gate_is_left_whether_written_out_or_called():

@@ -46,6 +46,14 @@ def as_complex(y, cos, sin):
     return torch.view_as_real(numbers * torch.complex(cos[..., :4], sin[..., :4])).flatten(3).type_as(y)
 
 
+def assigned(y, cos, sin):
+    (a, b), cos, sin = y.unflatten(-1, (-1, 2)).unbind(-1), cos[..., 0::2], sin[..., 1::2]
+    out = torch.empty_like(y)
+    out[..., 0::2] = a * cos - b * sin
+    out[..., 1::2] = a * sin + b * cos
+    return out.type_as(y)
+
+
 def partly(y, cos, sin):
     return torch.cat([halves(y[..., :4], cos[..., :4], sin[..., :4]), y[..., 4:]], -1)
 
@@ -59,7 +67,7 @@ def rotation_arguments(dtype=torch.float32, tokens=3):
 
 
 @pytest.mark.parametrize(
-    "rotate", [halves, chunks, alternating, by_pairs, by_alternating_pairs, as_complex, partly, transposed]
+    "rotate", [halves, chunks, alternating, by_pairs, by_alternating_pairs, as_complex, assigned, partly, transposed]
 )
 def test_rotations(fused, rotate):
     assert fused(lambda x, w, *tables: rotate(rms(x, w), *tables), *rotation_arguments()) == ["rms_norm + rotation"]
@@ -71,6 +79,37 @@ def test_rotation_of_transposed_half_precision_heads_with_an_offset(fused):
         return alternating(y, cos[:, 0], sin[:, 0])
 
     assert fused(function, *rotation_arguments(torch.bfloat16)) == ["rms_norm + rotation"]
+
+
+def across_heads(x, w):
+    return rms(x.flatten(2), w.repeat(4)).unflatten(2, (4, -1))
+
+
+def test_a_norm_across_heads_that_are_then_rotated(fused):
+    def function(x, w, cos, sin):
+        first = assigned(across_heads(x, w), cos, sin)
+        return first, alternating(across_heads(x, w).transpose(1, 2), cos[:, 0], sin[:, 0])
+
+    assert fused(function, *rotation_arguments(torch.bfloat16)) == ["rms_norm + rotation"] * 2
+
+
+def test_heads_that_the_op_cannot_rotate():
+    def function(x, w, cos, sin):
+        return halves(across_heads(x, w), cos, sin), alternating(across_heads(x, w), x.cos(), sin)
+
+    assert compiled(function, *rotation_arguments()) == ["rms_norm"] * 2
+
+
+def test_interleaved_writes_that_are_no_stack(fused):
+    def function(x):
+        seen, changed, half = torch.empty_like(x), torch.empty_like(x), x[..., :4].cos()
+        seen[..., 0::2] = half
+        seen[..., 1::2] = seen[..., 0::2] * 2
+        changed[..., 0::2] = half
+        changed[..., 1::2] = half.mul_(2)
+        return seen, changed
+
+    assert fused(function, randn(2, 8)) == []
 
 
 NOT_ROTATIONS = {
@@ -106,7 +145,8 @@ def test_norms_that_are_joined_and_then_rotated(fused):
     arguments = *rotation_arguments(torch.bfloat16, tokens=8), randn(2, 5, 4, 8, dtype=torch.bfloat16)
     assert fused(joint, *arguments) == ["rms_norm + rotation"] * 2
     torch.compiler.reset()
-    assert fused(joint, *arguments, skip=("rotary_rms_norm",)) == ["rms_norm"] * 2
+    fused(joint, *arguments, skip=("rotary_rms_norm",))
+    assert [entry.outcome for entry in fused.report.swapped] == ["rms_norm"] * 2
 
 
 def test_joined_norms_under_dynamic_shapes():

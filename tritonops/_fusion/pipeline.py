@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .._core.report import Entry, Report
 from .cost import choice
-from .cost.layouts import Layouts, converts_convolutions
+from .cost.layouts import Layouts, converts_convolutions, relaid_weights
 from .cost.steps import Steps
 from .graph import calls
 from .graph.biases import biases_apart, is_bias
@@ -16,10 +16,12 @@ from .graph.calls import name_of, place
 from .graph.derived import emit
 from .graph.effects import effects_of
 from .graph.expansion import expand
+from .graph.hoisting import hoist_joins
+from .graph.interleaving import stack_interleaved_writes
 from .graph.layouts import depends_on_layout
 from .graph.memo import memoized
 from .graph.memory import Memory
-from .graph.metadata import Operand, results, value
+from .graph.metadata import Operand, example_bytes, results, value
 from .graph.simplify import assertions_apart, simplify
 from .graph.strides import Strides
 from .match import search
@@ -89,10 +91,25 @@ class _Rewrite:
     def run(self) -> Report:
         if self._settings.only_gains:
             expand(self._graph, self._strides, self._settings.skip, only_aten=self._is_exported)
+        stack_interleaved_writes(self._graph, self._strides)
+        hoist_joins(self._graph)
         self._fuse(self._is_settled, only_gains=False)
         with biases_apart(self._graph, self._strides, self._settings.is_gpu):
             self._fuse(self._is_open, self._settings.only_gains)
+        if self._settings.only_gains:
+            self._left |= self._relaid()
         return Report(self._swapped, [Entry(place(node), *why) for node, why in self._left.items()])
+
+    def _relaid(self) -> dict[Node, tuple[str, str]]:
+        """No rewrite can spare this cost, since it may neither keep a copy of a weight nor change one."""
+        found = relaid_weights(self._graph, self._settings.inductor)
+        found = {node: weight for node, weight in found.items() if self._settings.is_gpu(value(node).device)}
+        megabytes = sum(map(example_bytes, set(found.values()))) / 1e6
+        reason = (
+            f"Inductor copies their {megabytes:,.1f} MB of weights to channels-last at every call; "
+            "model.to(memory_format=torch.channels_last) does it once"
+        )
+        return {node: (name_of(node), reason) for node in found}
 
     def _is_settled(self, node: Node) -> bool:
         """Layers that were asked for, and our ops that could not be handed back, run on the kernels in any case."""
@@ -108,7 +125,8 @@ class _Rewrite:
         plan: choice.Plan = {}
         if found.bare:
             memory = Memory(self._graph)
-            search.Search(memory, self._strides.pinned, self._settings.skip).grow(found, self._objection)
+            pinned = self._strides.pinned | self._strides.varying_joins
+            search.Search(memory, pinned, self._settings.skip).grow(found, self._objection)
             if only_gains and found.matches:
                 layouts = Layouts(memory, converts_convolutions(self._graph, self._settings.inductor))
                 plan, reasons = choice.gains(found.matches, Steps(memory, found.bare, layouts))

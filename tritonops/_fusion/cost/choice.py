@@ -121,7 +121,7 @@ class _Region:
 
     def _reason(self, site: _Site) -> str:
         best = min(self._choices[site.anchor], key=site.price)
-        margin = kernels.HOST_CALL + kernels.DOUBT * self._steps.of_match(best)[best.last].cost
+        margin = kernels.host_cost(best) + kernels.DOUBT * self._steps.of_match(best)[best.last].cost
         if site.price(best) - site.price(None) > margin + kernels.LAUNCH / 2:
             return "Inductor fuses it with its neighbours, which saves a pass or a launch"
-        return "Inductor's kernel is about as fast, and costs the host less"
+        return "Inductor's kernel is about as fast"

@@ -17,11 +17,13 @@ from ..match.match import Match
 from .layouts import Layouts
 
 LAUNCH = 5_000_000
-HOST_CALL = 6_000_000  # what one call of one of our ops costs the host, beyond a launch of Inductor's
+HOST_CALL = 1_000_000  # Inductor launches our kernels as it does its own, but a call has its results to allocate
+OPAQUE_CALL = 6_000_000  # where the kernel depends on a size that changes, so that the graph has to call the op
 DOUBT = 0.05  # the share by which these beliefs may be wrong. Taking an op has to gain more than that
-# A number of rows that changes may shrink, as from a prompt to decoding, until only the host's time counts.
-DOUBT_OF_VARYING_ROWS = 0.25
+# A number of rows that changes may shrink, as from a prompt to decoding, while the kernel stays that of the first call.
+DOUBT_OF_VARYING_ROWS = 0.1
 STRAY = 3  # times its size, for an operand that lies otherwise than the input
+STRAY_STORE = 1.5  # the same for a result, which nothing waits for
 
 # For each element, where Inductor's arithmetic takes long enough to outlast a kernel's loads and stores.
 EFFORT = {
@@ -30,9 +32,11 @@ EFFORT = {
 }  # fmt: skip
 _OUR_EFFORT = 0.6  # of Inductor's, since our activations use the approximate instructions
 
-ROW_NORMS = ("layer_norm", "rms_norm", "gated_rms_norm", "rotary_rms_norm")  # their results are contiguous
+_OF_LAST_DIM = ("gated_rms_norm", "rotary_rms_norm", "quantized_rms_norm", "quantized_layer_norm")
+ROW_NORMS = ("layer_norm", "rms_norm", *_OF_LAST_DIM)  # their results are contiguous
 
 _ON_CHIP = 16384  # elements of a reduction that one program holds
+_WITHOUT_LOOP = 1024  # elements of a reduction that Inductor holds; over more it loops
 _UNROLLED = 25  # taps of a window; Inductor has no fast kernel for more
 
 
@@ -42,6 +46,11 @@ class Work(NamedTuple):
     launches: int = 1
     least: float = 0.0  # where instructions or scattered loads limit them, and not bytes
     apart: bool = False  # whatever uses their result is another pass over the input
+    length: int = 0  # of each reduction
+
+    @property
+    def loops(self) -> bool:
+        return self.length > _WITHOUT_LOOP
 
 
 def reduced_dims(bare: Match) -> list[int] | None:
@@ -50,7 +59,7 @@ def reduced_dims(bare: Match) -> list[int] | None:
     match bare.op:
         case "layer_norm" | "rms_norm":
             return list(range(rank - len(value(arguments["normalized_shape"])), rank))
-        case "gated_rms_norm" | "rotary_rms_norm":
+        case op if op in _OF_LAST_DIM:
             return [rank - 1]
         case "channel_layer_norm":
             return [1]
@@ -113,7 +122,7 @@ def _taps(bare: Match) -> int:
 
 def of_plain_reduction(reduction: Reduction) -> Work:
     """Inductor's, for a sum or a maximum."""
-    return Work(1 + reduction.is_long, apart=reduction.is_long or not reduction.along_memory)
+    return Work(1 + reduction.is_long, apart=reduction.is_long or not reduction.along_memory, length=reduction.length)
 
 
 def of_inductor(bare: Match, layouts: Layouts) -> Work | None:
@@ -128,7 +137,7 @@ def of_inductor(bare: Match, layouts: Layouts) -> Work | None:
     plain = of_plain_reduction(reduction)
     if reduction.channels > 1 and not reduction.along_memory:  # a program reads a few channels of each pixel
         return Work(1 + 2 * reduction.is_long, 10 * reduction.elements, apart=True)
-    if bare.op in ("rms_norm", "normalize", "global_response_norm") or "pool" in bare.op or reduction.length <= 1024:
+    if bare.op in ("rms_norm", "normalize", "global_response_norm") or "pool" in bare.op or not plain.loops:
         return plain
     # A variance that is taken in a loop is Welford's, at a division for each element.
     return plain._replace(least=(3.4 if plain.apart else 5.5) * reduction.elements)
@@ -151,5 +160,13 @@ def of_ours(match: Match, layouts: Layouts) -> Work:
 
 
 def with_margin(cost: float, match: Match) -> float:
-    rows_vary = match.op in ROW_NORMS and has_free_symbols(value(match.input))
-    return cost * (1 + (DOUBT_OF_VARYING_ROWS if rows_vary else DOUBT)) + HOST_CALL
+    x, by_rows = value(match.input), match.op in ROW_NORMS
+    doubt = DOUBT_OF_VARYING_ROWS if by_rows and has_free_symbols(x) else DOUBT
+    return cost * (1 + doubt) + host_cost(match)
+
+
+def host_cost(match: Match) -> int:
+    """Kernels serve any number of rows or samples, but seldom any length of a row or size of an image."""
+    shape = value(match.input).shape
+    deciding = shape[-1:] if match.op in ROW_NORMS else shape[1:]
+    return OPAQUE_CALL if any(map(has_free_symbols, deciding)) else HOST_CALL

@@ -22,6 +22,7 @@ from ..graph.metadata import (
 )
 
 _CONTIGUOUS = (*calls.PRODUCTS, "layer_norm", "rms_norm")
+_RELAYING = ("pad", "contiguous")  # these lie as they were traced, unless they are images
 _PLANAR = ("conv2d", "conv_transpose2d")
 _NODES_PER_CONVOLUTION = 300  # from this many, Inductor leaves convolutions in the model's layout
 # Inductor counts nodes once it has decomposed them. These become about so many, and the rest stay one.
@@ -58,6 +59,16 @@ def converts_convolutions(graph: Graph, inductor: Mapping[str, object]) -> bool:
     return 2 * work[True] <= work[False]
 
 
+def relaid_weights(graph: Graph, inductor: Mapping[str, object]) -> dict[Node, Node]:
+    """By convolution, the weights that Inductor will copy to channels-last at each call. Frozen ones it copies once."""
+    weights = {node: calls.argument(node, 1, "weight") for node in graph.nodes if name_of(node) in _PLANAR}
+    if not weights or not converts_convolutions(graph, inductor):
+        return {}
+    sources = ("placeholder",) if inductor.get("freezing") else ("placeholder", "get_attr")
+    plain = {node: weight for node, weight in weights.items() if weight.op in sources and not unfit(weight)}
+    return {node: w for node, w in plain.items() if example_sizes(w)[1] > 1 and traced_innermost(w) in (2, 3)}
+
+
 class Layouts:
     """All but convolutions and the ops that always give contiguous results follow their largest operand."""
 
@@ -80,7 +91,7 @@ class Layouts:
         if sources and self._is_alias(item):
             return self._through_view(item, sources[0])
         sources = [source for source in sources if value(source).dim() == rank]
-        if not sources or name in _CONTIGUOUS:
+        if not sources or name in _CONTIGUOUS or (name in _RELAYING and rank != 4):
             return traced_innermost(item)
         if name in calls.CONVOLUTIONS:
             return 1 if rank > 3 and self.innermost(sources[0]) == 1 else traced_innermost(item)

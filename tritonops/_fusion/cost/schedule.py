@@ -65,7 +65,7 @@ class Schedule:
                 self._add(node, step)
                 if node in used_outside:
                     self._kept.add(self._store(node))
-                elif uses[node] > 1 and self._is_long(node):
+                elif step.is_stored or (uses[node] > 1 and self._is_long(node)):
                     self._store(node)
 
     def cost(self) -> float:
@@ -112,14 +112,14 @@ class Schedule:
         self._expressions[node] = _Expression(loads, efforts | {node: step.effort} if step.effort else efforts)
 
     def _wait_for_shuffled(self, join: Step) -> None:
-        """Parts of one stored tensor are read at other places than they were written, and so by a later kernel."""
+        """Parts of one stored tensor are read at other places than they were written, and so by a later kernel.
+
+        The same goes for parts of rows that one kernel would have to loop over.
+        """
         sources = Counter(source for operand in join.inputs for source in self._expression(operand).loads)
         for source, count in sources.items():
-            if (
-                count > 1
-                and self._graph[source].kind is Kind.POINTWISE
-                and self._graph[source].elements >= join.elements
-            ):
+            step = self._graph[source]
+            if count > 1 and (step.work.loops or (step.kind is Kind.POINTWISE and step.elements >= join.elements)):
                 self._stages[source] = max(self._stages[source], join.stage)
 
     def _store(self, node: Node) -> Node:
@@ -153,6 +153,8 @@ class Schedule:
         reduces = self._graph[node].kind in (Kind.NORM, Kind.REDUCTION) and stores[node] < elements
         large = [source for source in loads if not self._graph[source].is_broadcast_over(elements)]
         for peer in peers:
+            if len({work.length, peer.work.length} - {0}) > 1:  # a kernel has one length of reduction
+                continue
             # A broadcast operand in common is not enough to join a reduction.
             telling = large if reduces or peer.reduces else loads
             if any(source in peer.stores for source in loads) or any(source in peer.loads for source in telling):
@@ -160,6 +162,6 @@ class Schedule:
                 peer.loads |= {source: size for source, size in loads.items() if source not in peer.stores}
                 peer.efforts |= efforts
                 peer.stores |= stores
-                peer.work = Work(least=peer.work.least + work.least)
+                peer.work = Work(least=peer.work.least + work.least, length=peer.work.length or work.length)
                 return
         peers.append(_Kernel(elements, dict(loads), dict(efforts), stores, work, reduces))

@@ -13,7 +13,18 @@ from ..graph import calls
 from ..graph.calls import name_of
 from ..graph.derived import is_view, parts
 from ..graph.memory import Memory
-from ..graph.metadata import SMALL, Derived, Operand, example_numel, is_small, is_tensor, results, unfit, value
+from ..graph.metadata import (
+    SMALL,
+    Derived,
+    Operand,
+    example_bytes,
+    example_numel,
+    is_small,
+    is_tensor,
+    results,
+    unfit,
+    value,
+)
 from ..match.match import Match
 from . import kernels
 from .kernels import Work
@@ -47,6 +58,7 @@ class Step(NamedTuple):
     effort: float  # of its arithmetic, for each element of each kernel that it is inlined into
     rereads: bool  # it uses its input twice, once that is in float32
     joins: bool  # its inputs may be different parts of one tensor
+    is_stored: bool  # whatever uses it
     cost: float = 0.0  # of one of our ops
 
     @property
@@ -91,8 +103,10 @@ class Steps:
         depth = max((self.of_node[operand].stage[0] for operand in inputs), default=0)
         stage = (depth + 1, 0) if kind is Kind.OPAQUE else (depth, self.position[node])
         effort = kernels.EFFORT.get(name, 0) if name != "div" or len(inputs) > 1 else 0
-        elements, nbytes = sum(map(example_numel, tensors)), sum(map(_bytes, tensors))
-        return Step(inputs, stage, kind, elements, nbytes, work, effort, name in _REREADING, name in ("cat", "stack"))
+        elements, nbytes = sum(map(example_numel, tensors)), sum(map(example_bytes, tensors))
+        joins = name in ("cat", "stack")
+        is_stored = joins and any(name_of(user) == "pad" for user in node.users)  # each piece writes its own part
+        return Step(inputs, stage, kind, elements, nbytes, work, effort, name in _REREADING, joins, is_stored)
 
     def regions(self) -> list[list[Node]]:
         """The steps that Inductor could fuse with one another, in order. A choice in one leaves the others alone."""
@@ -151,22 +165,32 @@ class Steps:
             steps = {match.last: last._replace(kind=Kind.OPAQUE, inputs=inputs, cost=cost)}
             for extra in match.extras:
                 steps[extra] = self.of_node[extra]._replace(kind=Kind.OPAQUE, inputs=(), stage=last.stage)
+            if match.inner is not None and match.inner in match.extras:  # its users read it where it was written
+                part = steps[match.inner]
+                steps[match.inner] = part._replace(kind=Kind.POINTWISE, inputs=(match.last,), effort=0, rereads=False)
             self._of_match[match] = steps
         return self._of_match[match]
 
     def _cost_of(self, match: Match) -> float:
         x, layouts, work = match.input, self._layouts, kernels.of_ours(match, self._layouts)
         tensors = {name: item for name, item in match.arguments.items() if is_tensor(item)}
-        moved = sum(self.of_node[node].bytes for node in match.replaced)
+        out = tensors.pop("out", None)
+        moved: float = sum(self.of_node[node].bytes for node in match.extras if node is not match.inner)
+        is_across = out is not None and traced_innermost(out) != layouts.innermost(x)
+        moved += self.of_node[match.inner or match.last].bytes * (kernels.STRAY_STORE if is_across else 1)
         for name, item in tensors.items():
             is_stray = not is_small(item, x) and _from_end(item, layouts) != _from_end(x, layouts)
             is_reread = work.apart and (name == "input" or (name.startswith("pre_") and not match.extras))
-            moved += _bytes(item) * (kernels.STRAY if is_stray else 1) * (1 + is_reread)
+            moved += example_bytes(item) * (kernels.STRAY if is_stray else 1) * (1 + is_reread)
         cost = work.launches * kernels.LAUNCH + max(moved, work.least)
         if any(isinstance(part, Derived) and not is_view(part) for part in parts(list(tensors.values()))):
             cost += kernels.LAUNCH  # for the operands that have to be computed first
-        if self._is_copied(match):
-            cost += kernels.LAUNCH + 2 * self.of_node[match.last].bytes
+        last = self.of_node[match.last]
+        if match.inner is not None:  # the rest of the tensor is read, and all of it is written
+            around = 2 * last.bytes - self.of_node[match.inner].bytes
+            cost += kernels.LAUNCH + max(around, kernels.EFFORT["pad"] * last.elements)
+        if self._is_copied(match) or _is_quantized_next(match):
+            cost += kernels.LAUNCH + 2 * last.bytes
         return kernels.with_margin(cost, match)
 
     def _is_copied(self, match: Match) -> bool:
@@ -175,6 +199,7 @@ class Steps:
             return False
         is_contiguous = match.op in kernels.ROW_NORMS
         given = value(match.last).dim() - 1 if is_contiguous else self._layouts.innermost(match.input)
+        given = given if match.inner is None else traced_innermost(match.arguments["out"])
         wanted = {
             traced_innermost(match.last) if user.op == "output" else self._layouts.innermost(user)
             for user in match.last.users
@@ -183,8 +208,10 @@ class Steps:
         return traced_innermost(match.last) is not None and any((dim == 1) != (given == 1) for dim in wanted)
 
 
-def _bytes(tensor: object) -> int:
-    return example_numel(tensor) * value(tensor).dtype.itemsize
+def _is_quantized_next(match: Match) -> bool:
+    """A weight of a tensor subclass, such as torchao's, hides steps on the input that Inductor fuses with a norm."""
+    products = (user for user in match.last.users if name_of(user) in calls.PRODUCTS)
+    return any(unfit(tensor) for product in products for tensor in product.all_input_nodes if is_tensor(tensor))
 
 
 def _from_end(tensor: Operand, layouts: Layouts) -> int | None:

@@ -21,13 +21,14 @@ from ..._compat.graphs import NN_BUILTINS, OpOverload
 from ..._core.activation import Activation
 from ..._integration.operator import OPERATORS
 from ..._runtime.planning import Arguments
-from .metadata import equals, is_float_tensor, is_number, is_tensor, value
+from .metadata import constant, equals, is_float_tensor, is_number, is_tensor, same_sizes, value
 
 _SYNONYMS = {
     "iadd": "add", "imul": "mul", "isub": "sub", "itruediv": "div", "truediv": "div", "concat": "cat",
     "linalg_vector_norm": "norm", "vector_norm": "norm", "constant_pad_nd": "pad",
 }  # fmt: skip
 _DYNAMOS_ROOT = re.compile(r"^L\['\w+'\](\[\d+\])?")
+_ENDLESS = 2**62  # export spells a slice's missing end as the largest integer
 CASTS = ("to", "float", "half", "bfloat16", "double", "type", "type_as", "_to_copy")
 PLAIN_ACTIVATIONS = ("relu", "relu6", "silu", "sigmoid", "tanh", "hardswish")
 NORMS = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "local_response_norm", "normalize")
@@ -208,6 +209,38 @@ def permutation(node: object) -> list[int] | None:
     elif name == "movedim":
         order.insert(given[1], order.pop(given[0]))
     return given if name == "permute" else order
+
+
+def group_size(node: object) -> int | None:
+    """Of a reshape that cuts the last dim into groups, and changes nothing else."""
+    source = argument(node, 0)
+    if name_of(node) not in RESHAPES or not is_float_tensor(node) or not is_float_tensor(source):
+        return None
+    split, rows = value(node), value(source)
+    is_one = split.dtype == rows.dtype and split.dim() == rows.dim() + 1 > 1
+    return constant(split.shape[-1]) if is_one and same_sizes(rows.shape[:-1], split.shape[:-2]) else None
+
+
+def every_other(node: object) -> int | None:
+    """Where an index such as `x[..., 1::2]` starts, if it reads or writes every other element of the last dim."""
+    x, name = argument(node, 0), name_of(node)
+    if not isinstance(node, Node) or name not in ("getitem", "setitem", "slice") or not is_tensor(x) or node.kwargs:
+        return None
+    rank, index = value(x).dim(), argument(node, 1)
+    if name == "slice":
+        is_last, (start, stop, step) = index in (-1, rank - 1), (argument(node, i) for i in (2, 3, 4))
+    else:
+        *before, last = index if isinstance(index, tuple) and index else (index,)
+        is_last = isinstance(last, slice) and (before == [...] or before == [slice(None)] * (rank - 1))
+        start, stop, step = (last.start, last.stop, last.step) if is_last else (None, None, None)
+    is_endless = stop is None or (isinstance(stop, int) and stop >= _ENDLESS)
+    return start or 0 if is_last and is_endless and step == 2 and start in (None, 0, 1) else None
+
+
+def is_exponent_rounded_up(node: object) -> bool:
+    """Whether it is Blackwell's conversion to float8_e8m0fnu, which torchao calls there as inline assembly."""
+    is_assembly = isinstance(node, Node) and getattr(node.target, "__name__", "") == "inline_asm_elementwise"
+    return is_assembly and argument(node, 1, "asm_str") == "cvt.rp.satfinite.ue8m0x2.f32 $0, 0.0, $1;"
 
 
 def activation(node: object) -> Activation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from .memo import memo
 from .metadata import Derived, Operand, is_tensor, value
 
 aten = torch.ops.aten
+Length = int | Derived
 NOTE = "tritonops_"  # begins the keys of what the rewrite notes in a node's `meta` while it runs
 
 
@@ -78,10 +80,17 @@ def permuted(item: Operand, order: list[int]) -> Operand:
     return derive(aten.permute.default, item, order)
 
 
-def size(item: Operand, dim: int) -> int | Derived:
+def size(item: Operand, dim: int) -> Length:
     """A size that can vary is asked of the tensor when the graph runs."""
     n = value(item).shape[dim]
     return n if isinstance(n, int) else derive(aten.sym_size.int, item, dim % value(item).dim())
+
+
+def total(*lengths: Length) -> Length:
+    known: Length = sum(n for n in lengths if isinstance(n, int))
+    for n in lengths:
+        known = known if isinstance(n, int) else derive(operator.add, n, known) if known else n
+    return known
 
 
 def parts(item: object) -> Iterator[Operand]:

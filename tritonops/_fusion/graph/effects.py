@@ -16,6 +16,7 @@ from .metadata import is_tensor, results, value
 from .probe import observe
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
+_DEVICE_QUERIES = (torch.cuda.get_device_capability, torch.cuda.get_device_properties)  # Dynamo records these
 
 
 class Effects(NamedTuple):
@@ -40,8 +41,14 @@ def effects_of(node: Node) -> Effects:
     return effects
 
 
+def is_pure(node: Node) -> bool:
+    """Whether it only computes a value."""
+    effects = effects_of(node)
+    return not (effects.writes or effects.is_opaque or effects.reshapes)
+
+
 def _find_effects(node: Node) -> Effects:
-    if node.op in ("placeholder", "get_attr", "output"):
+    if node.op in ("placeholder", "get_attr", "output") or node.target in _DEVICE_QUERIES:
         return _NONE
     name, target = calls.name_of(node), node.target
     tensors = tuple(operand for operand in node.all_input_nodes if results(operand))
@@ -51,7 +58,7 @@ def _find_effects(node: Node) -> Effects:
         return _NONE  # an assertion
     if target is operator.getitem and not is_tensor(node.args[0]):
         return Effects(shares=tensors, is_view=True)
-    if calls.own_arguments(node) is not None:
+    if calls.own_arguments(node) is not None or calls.is_exponent_rounded_up(node):
         return _NONE
     opaque = Effects(writes=tensors, shares=tensors, is_opaque=True)
     if not tensors or not (name or isinstance(target, (OpOverload, OpOverloadPacket))):

@@ -14,6 +14,8 @@ from . import calls
 from .effects import effects_of
 from .metadata import results, value
 
+_READING_NO_VALUES = (*calls.SIZE_QUERIES, "full_like")
+
 
 @dataclass(eq=False)
 class _Buffer:
@@ -103,7 +105,7 @@ class Memory:
         """For each of its tensors, the last position at which that one or an earlier one is read."""
 
         def last_read(position: int) -> int:
-            readers = (user for user in self._nodes[position].users if calls.name_of(user) not in calls.SIZE_QUERIES)
+            readers = (user for user in self._nodes[position].users if calls.name_of(user) not in _READING_NO_VALUES)
             return max((self.position[reader] for reader in readers), default=position)
 
         return list(itertools.accumulate(map(last_read, buffer.tensors), max))

@@ -131,6 +131,10 @@ def example_numel(item: object) -> int:
     return math.prod(example_sizes(item))
 
 
+def example_bytes(item: object) -> int:
+    return example_numel(item) * value(item).dtype.itemsize
+
+
 def is_small(operand: object, beside: object) -> bool:
     return is_float_tensor(operand) and example_numel(operand) * SMALL <= example_numel(beside)
 

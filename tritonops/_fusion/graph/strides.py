@@ -41,6 +41,7 @@ class Strides:
         self._independent: set[Node] = set()
         self._trials: list[Trial] = []
         self.pinned: set[Node] = set()
+        self.varying_joins: set[Node] = set()  # their layout follows the inputs, and no earlier tensor has their shape
         if free_inputs is None and not any(map(layouts.is_traced_otherwise, graph.nodes)):
             return  # the recorded strides are all that there is to know
         memory = Memory(graph)
@@ -50,6 +51,8 @@ class Strides:
             for node in reversed(graph.nodes):
                 if node in self.pinned or layouts.depends_on_layout(node, memory):
                     self.pinned |= {node, *(x for x in node.all_input_nodes if results(x))} - self._independent
+            joins = (node for node in graph.nodes if name_of(node) in ("cat", "pad"))
+            self.varying_joins = {node for node in joins if len(set(self._wanted(node))) > 1}
 
     def replace(self, old: Node, new: Node) -> None:
         """Makes the users of `old` use `new`, which has the same values in some layout."""

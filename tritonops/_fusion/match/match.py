@@ -39,6 +39,7 @@ class Match:
     steps: tuple[str, ...]  # for the report
     extras: tuple[Node, ...] = ()  # the members that the op's further results stand for
     view: Callable[[Operand], Operand] | None = None  # from the op's result to the shape of `last`
+    inner: Node | None = None  # the member that the result stands for, where `out` is only a part of `last`
 
     @classmethod
     def of(cls, op: str, arguments: Arguments, anchor: Node, members: Iterable[Node] = ()) -> Match:

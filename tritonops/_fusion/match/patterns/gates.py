@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from ...graph import calls
-from ...graph.metadata import constant, is_float_tensor, same_shape, same_sizes, value
+from ...graph.metadata import is_float_tensor, same_shape, value
 from .. import operands
 from ..match import Match
 from ..rules import Stage, grows
@@ -34,14 +34,10 @@ def _in_groups(match: Match) -> Match | None:
     split, merged = match.input, calls.sole_user(match.last)
     if match.arguments["weight"] is not None or merged is None:
         return None
-    if not all(calls.name_of(node) in calls.RESHAPES and is_float_tensor(node.args[0]) for node in (split, merged)):
+    rows, size = calls.argument(split, 0), calls.group_size(split)
+    if size is None or calls.name_of(merged) not in calls.RESHAPES or merged.args[0] is not match.last:
         return None
-    rows, size = split.args[0], constant(value(split).shape[-1])
-    if size is None or any(value(node).dtype != value(node.args[0]).dtype for node in (split, merged)):
-        return None
-    if value(split).dim() != value(rows).dim() + 1 or not same_shape(merged, rows):
-        return None
-    if not same_sizes(value(rows).shape[:-1], value(split).shape[:-2]):
+    if value(merged).dtype != value(match.last).dtype or not same_shape(merged, rows):
         return None
     return operands.widening(match.having(split, group_size=size), "input", rows).after(merged, None)
 

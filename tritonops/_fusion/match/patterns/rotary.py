@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
 from ...graph import calls
-from ...graph.derived import aten, derive, permuted, size
-from ...graph.metadata import Derived, Operand, constant, example_order, value
+from ...graph.derived import Length, aten, derive, permuted, size, total
+from ...graph.metadata import Operand, constant, example_order, value
 from .. import operands, rotations
 from ..match import Match
 from ..rules import Stage, grows, joins
-
-Length = int | Derived
 
 
 @grows(Stage.TAIL)
@@ -23,17 +20,42 @@ def rotated(norm: Match) -> Iterator[Match]:
     """Heads may be transposed between the norm and the rotation."""
     if not norm.is_plain("rms_norm"):
         return
-    x, order, views = norm.last, list(range(value(norm.last).dim())), []
-    while (user := calls.sole_user(x)) and (step := calls.permutation(user)) and step[-1] == order[-1]:
-        x, order = user, [order[d] for d in step]
-        views.append(user)
-    if (match := _over_rotation(norm.having(*views), x)) is None:
+    match, order = _behind_transposes(norm, norm.last)
+    if match is None:
         return
     # The op's result is contiguous. With the dims as they lie in memory, it lies as the input does.
     lying = [*(d for d in example_order(norm.input) if d != order[-1]), order[-1]]
     tables = {name: permuted(match.arguments[name], [order.index(d) for d in lying]) for name in ("cos", "sin")}
     match = match.having(input=permuted(norm.input, lying), **tables)
     yield replace(match, view=lambda y: permuted(y, [lying.index(d) for d in order]))
+
+
+@grows(Stage.TAIL)
+def rotated_by_heads(norm: Match) -> Iterator[Match]:
+    """The norm spans all heads, which are then taken apart and rotated by the same angles, as in Wan."""
+    heads = calls.sole_user(norm.last)
+    if not norm.is_plain("rms_norm") or heads is None or (head_dim := calls.group_size(heads)) is None:
+        return
+    match, order = _behind_transposes(norm.having(heads), heads)
+    if match is None or not match.arguments["interleaved"] or match.arguments["rotary_dim"] != head_dim:
+        return
+    for name in ("cos", "sin"):
+        table = permuted(match.arguments[name], [order.index(d) for d in sorted(order)])
+        if value(table).dim() > 1:
+            if constant(value(table).shape[-2]) != 1:
+                return
+            table = derive(aten.select.int, table, -2, 0)
+        match = match.having(**{name: table})
+    match = match.having(rotary_dim=None, head_dim=head_dim)
+    yield replace(match, view=lambda y: permuted(derive(aten.unflatten.int, y, -1, [-1, head_dim]), order))
+
+
+def _behind_transposes(norm: Match, x: Node) -> tuple[Match | None, list[int]]:
+    """The match up to the rotation, and the order in which that has the dims of `x`."""
+    order = list(range(value(x).dim()))
+    while (user := calls.sole_user(x)) and (step := calls.permutation(user)) and step[-1] == order[-1]:
+        norm, x, order = norm.having(user), user, [order[d] for d in step]
+    return _over_rotation(norm, x), order
 
 
 def _over_rotation(norm: Match, x: Node) -> Match | None:
@@ -68,7 +90,7 @@ class Joined(Match):
         first, dtype = self.pieces[0].input, value(self.last).dtype
         stretches = list(_stretches(self.pieces, self.dim))
         shape = [size(first, d) for d in range(value(first).dim())]
-        shape[self.dim] = _sum(*stretches[-1])
+        shape[self.dim] = total(*stretches[-1])
         whole = derive(aten.new_empty.default, first, shape, dtype=dtype)
         writes = [
             piece.call(out=derive(aten.narrow.default, whole, self.dim, *stretch))
@@ -111,8 +133,4 @@ def _stretches(pieces: Iterable[Match], dim: int) -> Iterator[tuple[Length, Leng
     start: Length = 0
     for piece in pieces:
         yield start, (length := size(piece.input, dim))
-        start = _sum(start, length)
-
-
-def _sum(a: Length, b: Length) -> Length:
-    return a + b if isinstance(a, int) and isinstance(b, int) else derive(operator.add, a, b)
+        start = total(start, length)
