@@ -51,6 +51,19 @@ def test_each_op_is_the_eager_calls_launches_and_bits(op):
 
 
 @gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_float4_with_swizzled_scales(dynamic):
+    def nvfp4(x, scale):
+        options = {"out_dtype": torch.float4_e2m1fn_x2, "block_size": 16, "swizzled": True}
+        return tritonops.quantized_rms_norm(x, scale=scale, **options)
+
+    for rows in (3, 130):
+        x, scale = randn(rows, 80), torch.full((1,), 0.01, device=DEVICE)
+        for got, want in zip(torch.compile(nvfp4, dynamic=dynamic)(x, scale), nvfp4(x, scale), strict=True):
+            assert_identical(got, want)
+
+
+@gpu
 def test_a_split_has_its_scratch_from_inductor_and_is_replayed():
     x = channels_last(randn(2, 16, 64, 64, dtype=torch.half))
     fast = torch.compile(lambda x: tritonops.group_norm(tritonops.group_norm(x, 2), 4), mode="reduce-overhead")

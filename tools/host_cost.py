@@ -1,4 +1,4 @@
-"""The Python cost of a cached call, with the launch stubbed: `python -m tritonops.bench._host`. Needs no GPU."""
+"""The Python cost of a cached call, with the launch stubbed: `python tools/host_cost.py`. Needs no GPU."""
 
 from __future__ import annotations
 
