@@ -112,6 +112,17 @@ def test_in_place_forms(name):
     assert name in CLONED or called == ["tritonops_norm_resident"]
 
 
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.exhaustive), pytest.param("cuda", marks=gpu)])
+def test_a_destination_at_a_dynamic_offset(device):
+    def appended(x, cache):
+        frames = torch.nn.functional.pad(cache, (1, 1, 0, x.shape[2]))
+        tritonops.normalize(x, out=frames[:, :, cache.shape[2] :, 1:-1])
+        return frames
+
+    inputs = torch.randn(2, 4, 3, 6, device=device), torch.randn(2, 4, 8, 6, device=device)
+    assert_close(torch.compile(appended, dynamic=True)(*inputs), appended(*inputs))
+
+
 @gpu
 def test_a_range_of_batches_is_one_graph():
     weight = randn(256)

@@ -9,9 +9,8 @@ from support import DEVICE, assert_close, call, listed, opinfos, run
 
 import tritonops
 
-NAMES = [
-    name for name in tritonops.__all__ if "pool" in name and not name.startswith("lp_")
-]  # OpInfo has no Lp pooling
+# OpInfo has no Lp pooling.
+NAMES = [name for name in tritonops.__all__ if "pool" in name and hasattr(F, name) and "lp_" not in name]
 
 
 @pytest.fixture(scope="module")

@@ -6,3 +6,4 @@ from torch._subclasses import fake_tensor
 
 # Meta tensors are public, but know neither autocast nor the layouts that each device's kernels give.
 FakeTensorMode = fake_tensor.FakeTensorMode
+is_fake = fake_tensor.is_fake  # also inside the wrappers that a trace puts around one

@@ -32,6 +32,16 @@ def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
     lowering.register_lowering(overload, type_promotion_kind=None)(lower)
 
 
+def lower_storage_offsets() -> None:
+    """A destination that is a view is rebuilt from its storage offset. Inductor would take a symbolic one for 0."""
+
+    def as_traced(tensor: Box) -> Size:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    register_lowering(torch.ops.aten.sym_storage_offset.default, as_traced)
+
+
 def call_opaquely(overload: Any, fields: Sequence[Any]) -> Any:
     """Through the dispatcher, as Inductor calls an op that it does not know."""
     return lowering.fallback_handler(overload)(*fields)

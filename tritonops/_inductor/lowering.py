@@ -27,6 +27,7 @@ _plans: weakref.WeakKeyDictionary[object, dict[str, Plan | None]] = weakref.Weak
 
 
 def register() -> None:
+    inductor_ir.lower_storage_offsets()
     for op in OPERATORS.values():
         for overload in op.custom_op.overloads:
             inductor_ir.register_lowering(overload, functools.partial(_lower, op.custom_op, overload))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.fakes import is_fake
 from .._core.windows import Counted, Windows
 
 _MOST_TAPS = 1 << 20  # held at once, unless one window over all planes has more
@@ -105,7 +106,7 @@ def lp_pool(x: Tensor, windows: Sequence[Windows], norm: float) -> Tensor:
 
 def max_unpool(x: Tensor, indices: Tensor, plane: Sequence[int]) -> Tensor:
     size, indices = math.prod(plane), indices.flatten(-len(plane))
-    if (outside := indices[(indices < -1) | (indices >= size)]).numel():
+    if not is_fake(indices) and (outside := indices[(indices < -1) | (indices >= size)]).numel():
         raise RuntimeError(f"max_unpool: indices holds {int(outside[0])}, outside the result's plane of {tuple(plane)}")
     y = x.new_zeros((*indices.shape[:-1], size + 1))  # the last cell takes the values whose index is -1
     y.scatter_(-1, indices.where(indices >= 0, size), x.flatten(-len(plane)))

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat.fakes import is_fake
+
 
 def sequence_pool(
     x: Tensor, mode: str, mask: Tensor | None, offsets: Tensor | None, normalize: bool, eps: float
@@ -16,7 +18,8 @@ def sequence_pool(
     if offsets is None:
         counts = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask != 0
         return _padded(x, counts, mode, normalize, eps)
-    if torch.compiler.is_compiling() or len(offsets) == 1:  # a trace cannot read the offsets, so each sees all tokens
+    # A trace cannot read the offsets, so there each sequence sees all tokens.
+    if torch.compiler.is_compiling() or is_fake(offsets) or len(offsets) == 1:
         token = torch.arange(x.shape[0], device=x.device)
         return _padded(x[None], (offsets[:-1, None] <= token) & (token < offsets[1:, None]), mode, normalize, eps)
     sequences = (x[None, start:end] for start, end in itertools.pairwise(offsets.clamp(min=0).tolist()))

@@ -11,11 +11,15 @@ from ..._core.geometry import View
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts
 from ..._integration.operator import operator
-from ..._integration.schema import FLOATS
+from ..._integration.schema import FLOATS, SPELLINGS, Spelling
 from ..._kernels.pool.heuristics.sequences import SequencePooling
 from ..._reference import sequences as reference
 from ..._runtime.planning import Call, Views
 from ..checks import contiguous, require_floats
+
+Mode = str
+# torch passes the fields of an op that writes, by name, to a function that has a `mode` of its own.
+SPELLINGS["Mode"] = Spelling("a string", (str,), ("str pooling_{}",))
 
 MODES = ("mean", "max", "first", "last")
 _MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS)
@@ -23,7 +27,7 @@ _MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.i
 
 @operator(Facts("pooling"))
 def sequence_pool(
-    input: Tensor, mode: str = "mean", *, mask: Tensor | None = None, offsets: Tensor | None = None,
+    input: Tensor, mode: Mode = "mean", *, mask: Tensor | None = None, offsets: Tensor | None = None,
     dimensions: int | None = None, normalize: bool = False, eps: float = 1e-12, out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Call:  # fmt: skip
