@@ -146,7 +146,8 @@ class Variant:
         activation: Activation = tails.fusable(module) if self.tail else None
         fused: dict[str, Any] = {} if activation is None else {"activation": activation}
         # A row norm over dim 1 gives channels-last, which would then be copied. In a graph that is for the compiler.
-        if (self.op, self.formula.axis) == ("rms_norm", 1) and verdict.order != channels_last_order(x.dim()):
+        is_channels_last = tuple(verdict.order or ()) == channels_last_order(x.dim())  # Dynamo 2.11 cannot compare None
+        if (self.op, self.formula.axis) == ("rms_norm", 1) and not is_channels_last:
             if not is_compiling() and x.is_contiguous():
                 fused["out"] = torch.empty_like(x, dtype=verdict.dtype).movedim(1, -1)
         y = self.formula.run(find, module, *inputs, out_dtype=verdict.dtype, **fused)
