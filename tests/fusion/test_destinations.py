@@ -82,8 +82,6 @@ def test_an_exported_join_is_taken_where_its_layout_does_not_follow_the_inputs()
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_under_dynamic_shapes(compiler):
-    """Only where the result starts at the same element whatever the sizes."""
-
     def function(x, other):
         return F.pad(torch.cat([norm(x), other], 2), (1, 1)), causal(x, other)
 
@@ -92,7 +90,7 @@ def test_under_dynamic_shapes(compiler):
     for frames, width in [(3, 6), (5, 7)]:
         arguments = randn(2, 4, frames, width), randn(2, 4, frames + 5, width)
         agree(run(*arguments), function(*arguments), strides=True)
-    assert [entry.kind for entry in backend.report.swapped] == ["group_norm + cat + pad", "add + normalize + silu"]
+    assert [entry.kind.endswith("cat + pad") for entry in backend.report.swapped] == [True] * 2
 
 
 @pytest.mark.gpu

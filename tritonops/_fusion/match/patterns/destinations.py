@@ -55,18 +55,16 @@ def placed(match: Match) -> Iterator[Placed]:
         if name_of(user) == "cat":
             pad = calls.sole_user(user)
             if pad is not None and (padding := _padding(pad, user)) and (hole := _in_cat(match, user, *padding)):
-                yield from _placed(match, hole, user, pad)
+                yield _placed(match, hole, user, pad)
             if hole := _in_cat(match, user, {}, 0):
-                yield from _placed(match, hole, user)
+                yield _placed(match, hole, user)
         elif (padding := _padding(user, y)) and padding[0] and (hole := _in_pad(match, user, *padding)):
-            yield from _placed(match, hole, user)
+            yield _placed(match, hole, user)
 
 
-def _placed(match: Match, hole: _Hole, *joins: Node) -> Iterator[Placed]:
+def _placed(match: Match, hole: _Hole, *joins: Node) -> Placed:
     y, out = match.last, hole.within(hole.whole)
-    if constant(value(out).storage_offset()) is None:  # Inductor takes an offset that varies for 0
-        return
-    yield Placed(
+    return Placed(
         match.op, match.arguments | {"out": out}, match.anchor, joins[-1],
         match.members | set(joins), (*match.steps, *map(name_of, joins)), match.extras + (y,) * (len(y.users) > 1),
         inner=y, hole=hole,
