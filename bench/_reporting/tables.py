@@ -270,7 +270,7 @@ def _most(field: str, bad_above: float = float("inf")) -> Callable[[Case], Cell]
 
 def _load_widths(case: Case) -> Cell:
     widths = [kernel.load_bits for kernel in (case.plan.kernels if case.plan else ()) if kernel.load_bits]
-    return Cell("/".join(map(str, widths)), min(widths, default=None))
+    return Cell("/".join(map(str, widths if len(widths) <= 3 else dict.fromkeys(widths))), min(widths, default=None))
 
 
 def _error(name: str) -> Callable[[Case], Cell]:

@@ -125,8 +125,8 @@ class _Rewrite:
         plan: choice.Plan = {}
         if found.bare:
             memory = Memory(self._graph)
-            pinned = self._strides.pinned | self._strides.varying_joins
-            search.Search(memory, pinned, self._settings.skip).grow(found, self._objection)
+            pinned, joins = self._strides.pinned, self._strides.varying_joins
+            search.Search(memory, pinned, joins, self._settings.skip).grow(found, self._objection)
             if only_gains and found.matches:
                 layouts = Layouts(memory, converts_convolutions(self._graph, self._settings.inductor))
                 plan, reasons = choice.gains(found.matches, Steps(memory, found.bare, layouts))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -53,7 +53,8 @@ def anchors(graph: Graph, wanted: Callable[[Node], bool]) -> Found:
 @dataclass(frozen=True)
 class Search:
     memory: Memory
-    pinned: Collection[Node]
+    pinned: Set[Node]
+    varying_joins: Set[Node]  # which no op may write into
     skip: Collection[str]  # ops that no match may call
 
     def grow(self, found: Found, objection: Callable[[Match], str | None]) -> None:
@@ -94,7 +95,7 @@ class Search:
             if key in kept or match.op in self.skip or any(member in barred for member in match.members):
                 continue
             try:
-                legality.check(match, self.memory, self.pinned)
+                legality.check(match, self.memory, self.pinned | self.varying_joins if match.inner else self.pinned)
             except Declined as declined:
                 refusal = declined
             else:
