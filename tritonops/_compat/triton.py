@@ -72,6 +72,28 @@ def mend_interpreter() -> None:
         return interpreted_float(-0.0) if is_negative_zero else convert(argument)
 
     interpreter._patch_lang_tensor, interpreter._implicit_cvt = patch_tensor, convert_argument
+    _patch_once_a_launch(interpreter.InterpretedFunction)
+
+
+def _patch_once_a_launch(function: Any) -> None:
+    """Triton patches its whole language again at every call of a device function, which is most of a run's time."""
+    launch, call = function.run, function.__call__
+    patched: set[str] = set()  # modules whose view of triton.language the running launch has patched
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        try:
+            return launch(self, *args, **kwargs)
+        finally:
+            patched.clear()
+
+    def quick_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    function.run, function.__call__ = run, quick_call
 
 
 def interpreted_float(value: float) -> triton.language.tensor:

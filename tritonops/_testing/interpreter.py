@@ -28,7 +28,6 @@ class Watch:
 
 _watches = [Watch()]
 _extents: list[tuple[int, int]] = []  # of the running launch's tensors
-_prepared: set[str] = set()  # modules whose view of triton.language the running launch has patched
 
 
 @contextlib.contextmanager
@@ -106,24 +105,16 @@ def mend() -> None:
     builder.__class__ = _Builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it never reports, only slows
     interpreter._implicit_cvt = functools.partial(_typed, interpreter._implicit_cvt)
-    launch, call = function.run, function.__call__
+    launch = function.run
 
     def checked_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         if max(kwargs["grid"][1:], default=1) > 65535:
             raise ValueError(f"no GPU launches a grid of {kwargs['grid']}")
         tensors = args[0] if isinstance(args[0], tuple) else args  # an entry point for Inductor takes them one by one
         _extents[:] = [_extent(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.numel()]
-        _prepared.clear()
         if len(_watches) > 1:
             _watches[-1].kernels.append(self.fn.__name__)
         with np.errstate(all="ignore"):
             return launch(self, *args, **kwargs)
 
-    def quick_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Triton patches its whole language again at every call of a device function, which is most of a run's time.
-        if self.fn.__module__ in _prepared:
-            return self.rewrite()(*args, **kwargs)
-        _prepared.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    function.run, function.__call__ = checked_launch, quick_call
+    function.run = checked_launch
