@@ -126,7 +126,8 @@ def _reduce_row(vectors: tl.tuple, place: Place, fold: Fold, WALK: tl.constexpr)
             for lane in tl.static_range(len(columns[0])):
                 taps += (([column[lane] for column in columns],),)
         for i in tl.static_range(len(TAPS.shuffles)):
-            taps += (((_shuffled(taps[TAPS.shuffles[i].cell][0][0], place, fold, TAPS.shuffles[i]),),),)
+            tap = taps[TAPS.shuffles[i].cell][0][0]
+            taps += (((_shuffled(tap, place, fold, TAPS.shuffles[i].position, TAPS.shuffles[i].source_lane),),),)
         outputs, cell = _slide(taps, fold, TAPS), ()
         for i in tl.static_range(len(outputs[0])):
             cell += (join_columns([output[i] for output in outputs]),)
@@ -134,10 +135,10 @@ def _reduce_row(vectors: tl.tuple, place: Place, fold: Fold, WALK: tl.constexpr)
 
 
 @triton.jit
-def _shuffled(tap: tl.tensor, place: Place, fold: Fold, SHUFFLE: tl.constexpr) -> tl.tensor:
+def _shuffled(tap: tl.tensor, place: Place, fold: Fold, POSITION: tl.constexpr, SOURCE_LANE: tl.constexpr) -> tl.tensor:
     """A tap that another thread of the warp has loaded. A warp shuffle is cheaper than a second, narrow load."""
     origin = place.origins[0]
     warps = tl.reshape(tap, (origin.shape[0] // 32, 32))
-    source_lanes = tl.broadcast_to((tl.arange(0, 32)[None, :] + SHUFFLE.source_lane) & 31, warps.shape)
+    source_lanes = tl.broadcast_to((tl.arange(0, 32)[None, :] + SOURCE_LANE) & 31, warps.shape)
     value = tl.reshape(tl.gather(warps, source_lanes, 1), origin.shape)
-    return tl.where(within(origin + SHUFFLE.position, place.limits[0]), value, fold.FILL)
+    return tl.where(within(origin + POSITION, place.limits[0]), value, fold.FILL)
