@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._core.activation import Activation, parse_activation
-from ._core.fused import EPILOGUE, PROLOGUE
+from ._core.fused import EPILOGUE, PRE_STATISTICS, PROLOGUE
 from ._integration.operator import OPERATORS
 from ._integration.schema import Ints
 from ._kernels.common.epilogue import accumulator
@@ -24,7 +24,7 @@ from ._ops.checks import dimensions
 from ._ops.forwards import FORWARDS, OnKernels, kernel, own_copy
 from ._patch.fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
 from ._reference import norms as reference
-from ._reference.fused import activate, take_steps
+from ._reference.fused import activate, prologue, take_steps
 from ._reference.sequences import sequence_pool
 
 __all__ = [
@@ -63,7 +63,7 @@ __all__ = [
 ]
 
 # What `forward` takes by keyword, where the op does. Destinations are left out, since training could not honour them.
-_OPERANDS = (*PROLOGUE, "pre_activation", "return_sum", *EPILOGUE, "post_mul_offset")
+_OPERANDS = (*PROLOGUE, *PRE_STATISTICS, "pre_eps", "pre_activation", "return_sum", *EPILOGUE, "post_mul_offset")
 
 
 class _OnKernels(OnKernels):
@@ -112,7 +112,7 @@ class _OnKernels(OnKernels):
             given["post_mul"] = given["post_mul"] + given["post_mul_offset"]
         is_summed = "return_sum" in self._operands and "pre_add" in given
         dtype = torch.result_type(input, given["pre_add"]) if is_summed else input.dtype
-        s = activate(take_steps(input, PROLOGUE, given), given.get("pre_activation")).to(dtype)
+        s = activate(prologue(input, given, given.get("pre_eps", 0.0)), given.get("pre_activation")).to(dtype)
         result = self._with_torch(s, *args, **others)
         y, *indices = result if isinstance(result, tuple) else (result,)
         y = activate(take_steps(y, EPILOGUE, given), self.activation).to(y.dtype)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonops._core.fused import Fused
+from tritonops._core.fused import Fused, PoolSteps
 from tritonops._integration.definition import Definition
 from tritonops._integration.operator import OPERATORS
 
@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, Formula] = {
     "hardswish": F.hardswish,
     "clamp": torch.clamp,
 }
-_FUSIONS = frozenset({*Fused.__annotations__, "pre_activation"})
+_FUSIONS = frozenset({*Fused.__annotations__, *PoolSteps.__annotations__, "post_scale"})
 
 
 def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formula:
@@ -53,11 +53,15 @@ def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formu
     def steps(
         input: Tensor,
         pre_bias: Tensor | None = None,
+        pre_mean: Tensor | None = None,
+        pre_var: Tensor | None = None,
+        pre_eps: float = 0.0,
         pre_mul: Tensor | None = None,
         pre_add: Tensor | None = None,
         pre_activation: Any = None,
         return_sum: bool = False,
         sum_out: Tensor | None = None,
+        post_scale: float | None = None,
         post_mul: Tensor | None = None,
         post_mul_offset: float = 0.0,
         post_add: Tensor | None = None,
@@ -66,12 +70,14 @@ def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formu
         out_dtype: torch.dtype | None = None,
         **arguments: Any,
     ) -> Any:
-        s = _affine(_affine(input, None, pre_bias), pre_mul, pre_add)
+        s = _standardize(_affine(input, None, pre_bias), pre_mean, pre_var, pre_mul, pre_add, pre_eps)
         if sum_out is not None:
             s = sum_out.copy_(s)
         y, indices = core(_activate(s, pre_activation), **arguments), None
         if isinstance(y, tuple):
             y, indices = y
+        if post_scale is not None:
+            y = y * post_scale
         if post_mul is not None and post_mul_offset:
             post_mul = post_mul + post_mul_offset
         y = _activate(_affine(y, post_mul, post_add), activation, out)

@@ -86,6 +86,7 @@ TYPICAL = [
         "normalize with fusions",
         lambda: call("normalize", randn(3, 4, 5), pre_bias=randn(4, 1), post_mul=randn(4, 1), activation="silu"),
     ),
+    Case("normalize to a length", lambda: call("normalize", randn(3, 4, 5), post_scale=2.5, post_add=randn(4, 1))),
     Case("fold", lambda: call("fold_batch_norm", randn(6, 4, 3, 3), randn(6), *running(6), *affine(6))),
     Case("add", lambda: call("add", randn(3, 1, 5, dtype=HALF), randn(4, 5), activation="gelu")),
     Case("mul", lambda: call("mul", randn(3, 4, 5), -1.5)),

@@ -31,6 +31,14 @@ def normed(op, x, *args, residual=None, **options):
     return call(op, x, *args, **prologue, pre_activation="relu", **options)
 
 
+def batch_normed(op, x, *args, names=("pre_bias", "pre_mean", "pre_var", "pre_mul", "pre_add"), **options):
+    """With a batch norm's own parameters, and the bias of the convolution before it."""
+    operands = {name: randn(x.shape[1], *[1] * (x.dim() - 2), dtype=x.dtype) for name in names}
+    if "pre_var" in names:
+        operands |= {"pre_var": operands["pre_var"].abs(), "pre_eps": 0.25}
+    return call(op, x, *args, **operands, **options)
+
+
 def far_from_zero(op, x, *args):
     """Multiplied out, `(x + pre_bias) * pre_mul` would cancel."""
     return call(op, x + 1e5, *args, pre_bias=torch.tensor(-1e5), pre_mul=randn(x.shape[1], 1, 1))
@@ -112,6 +120,15 @@ VARIANTS = {
 FAULTS = {
     "large mean in windows": lambda: far_from_zero("avg_pool2d", randn(2, 3, 4, 6), 2),
     "large mean in a plane": lambda: far_from_zero("adaptive_avg_pool2d", channels_last(randn(2, 3, 4, 6)), 1),
+    "batch norm in windows": lambda: batch_normed("max_pool2d", channels_last(randn(2, 8, 5, 6, dtype=half)), 3, 2, 1),
+    "batch norm in bins": lambda: batch_normed("adaptive_avg_pool2d", randn(2, 3, 20, 23), 2, pre_activation="silu"),
+    "batch norm in a plane": lambda: batch_normed("adaptive_avg_pool2d", randn(2, 3, 7, 7, dtype=half), 1),
+    "float64 batch norm": lambda: batch_normed("avg_pool1d", randn(2, 3, 9, dtype=torch.float64), 2),
+    **{
+        f"{name} alone in {op}": lambda name=name, op=op: batch_normed(op, randn(2, 3, 7, 7), 1, names=[name])
+        for name in ("pre_mean", "pre_var")
+        for op in ("avg_pool2d", "adaptive_max_pool2d")
+    },
     "bias alone": lambda: call("max_pool2d", randn(2, 3, 4, 6, dtype=half), 2, pre_bias=randn(4, 6)),
     "infinite average": lambda: call("adaptive_avg_pool2d", ties(1, 9, 2, 2), 1),
     "negative integers beside padding": lambda: call("max_pool2d", torch.randint(-99, -1, (2, 5, 5)).char(), 3, 2, 1),

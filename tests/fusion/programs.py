@@ -24,7 +24,8 @@ ARITHMETIC = [
     "{x} + {y}", "{y} + {x}", "{x} + {c}", "{x} * {c}", "{x} * {y}", "{x} * {w}", "{x} + {w}", "{x}.add_({y})",
     "{y}.add_({x})", "{x}.mul_({c})", "{y}.mul_({x})", "torch.add({x}, other={y})", "torch.add({x}, {y}, alpha=2)",
     "torch.addcmul({y}, {x}, {c})", "torch.mul({x}, {c}, out={y})", "{x} * (1 + {c})", "{x} * (1 + {w})",
-    "{x} * (1 + {y}) + {c}", "{x} * 2.0 * {c}", "{x} + 0.0", "{x} / 1.0", "{x} * 1", "{x} * ({x}.shape[0] / 2)",
+    "{x} * (1 + {y}) + {c}", "{x} * 2.0 * {c}", "{x} * {c} * 3",
+    "{x} + 0.0", "{x} / 1.0", "{x} * 1", "{x} * ({x}.shape[0] / 2)",
 ]  # fmt: skip
 CONVERSIONS = [
     "{x}.to(wide)", "{x}.to(dtype)", "{x}.to(wide).to(dtype)", "{x}.bfloat16().to(dtype)", "{x}.double().to(dtype)",
@@ -52,6 +53,9 @@ CORES = [
     "tritonops.layer_norm({x}, (6,), pre_mul={c}, post_add={y})", "tritonops.layer_norm({x}, (6,), out={y})",
     "tritonops.rms_norm({x}, (6,), w, 1e-3, weight_offset=1.0, activation='silu')",
     "tritonops.max_pool2d({x}, 3, 1, 1, pre_add={c})", "tritonops.avg_pool2d({x}, 3, 1, 1, pre_bias={c}, pre_mul={c})",
+    "tritonops.avg_pool2d({x}, 3, 1, 1, pre_mean={c}, pre_var={c}.abs(), pre_eps=0.5)",
+    "F.normalize({x}, eps=1e-2) * 2.0 * {c}", "tritonops.normalize({x}, eps=1e-2, post_scale=-3.0)",
+    "through_float8(F.rms_norm({x}, (6,), w, 1e-3))", "through_float8(F.layer_norm({x} + {y}, (6,)))",
     "rotated(F.rms_norm({x}, (6,), w, 1e-3), {w}, {y})", "F.rms_norm({x}, (6,), w, 1e-3) * F.silu({y})",
     "assigned(F.rms_norm({x}.flatten(2), (24,), eps=1e-3).view({x}.shape), {w}, {c} * {w})",
 ]  # fmt: skip
@@ -94,6 +98,11 @@ def assigned(y, cos, sin):
     return out
 
 
+def through_float8(y):
+    scales = y.abs().amax(-1, keepdim=True).float().clamp(min=1e-8) / 448
+    return ((y / scales).to(torch.float8_e4m3fn).float() * scales).to(y.dtype)
+
+
 @dataclass(frozen=True)
 class Program:
     source: str
@@ -124,7 +133,7 @@ def _namespace(dtype):
         "F": F,
         "tritonops": tritonops,
     }
-    helpers = {helper.__name__: helper for helper in (response_norm, rotated, assigned)}
+    helpers = {helper.__name__: helper for helper in (response_norm, rotated, assigned, through_float8)}
     return modules | helpers | {"dtype": dtype, "wide": torch.promote_types(dtype, torch.float32)}
 
 

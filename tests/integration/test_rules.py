@@ -35,6 +35,7 @@ BAD = [
     (lambda: call("layer_norm", randn(*X), [6], post_mul=randn(4)), RuntimeError, r"post_mul.*\(4,\)"),
     (lambda: call("layer_norm", randn(*X), [6], return_sum=True), ValueError, "return_sum.*pre_add"),
     (lambda: call("layer_norm", randn(*X), [6], sum_out=randn(*X)), ValueError, "sum_out.*pre_add"),
+    (lambda: call("avg_pool1d", randn(2, 3, 4), 2, pre_eps=0.1), ValueError, "pre_eps=0.1 needs a pre_var"),
     (lambda: call("layer_norm", randn(*X), [6], pre_bias=randn(4)), RuntimeError, r"pre_bias.*\(4,\)"),
     (lambda: call("layer_norm", randn(*X), [6], post_mul_offset=1.0), ValueError, "post_mul_offset.*post_mul"),
     (lambda: call("layer_norm", randn(*X), [6], pre_mul=randn(6), sum_out=randn(6)), RuntimeError, "sum_out.*shape"),

@@ -34,7 +34,22 @@ class Fused(Out, Steps):
     pass
 
 
+class PoolSteps(TypedDict, total=False):
+    """Those of the max and average pools."""
+
+    activation: Activation
+    out: Tensor | None
+    pre_mul: Tensor | None
+    pre_add: Tensor | None
+    pre_activation: Activation
+    pre_bias: Tensor | None
+    pre_mean: Tensor | None
+    pre_var: Tensor | None
+    pre_eps: float
+
+
 # The operands that broadcast to the input, in the order of their steps: before the norm, and after it.
 PROLOGUE = {"pre_bias": add, "pre_mul": mul, "pre_add": add}
 EPILOGUE = {"post_mul": mul, "post_add": add}
 OPERANDS = (*PROLOGUE, *EPILOGUE)
+PRE_STATISTICS = ("pre_mean", "pre_var")  # of a batch norm in front of a pool

@@ -81,16 +81,12 @@ class Formula:
         return y if axis == self.axis else y.movedim(axis, self.axis)
 
     def _normalize(
-        self, op: Callable[..., Tensor], x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float,
-        out_dtype: torch.dtype | None = None, **fused: Any,
-    ) -> Tensor:  # fmt: skip
-        """The op has no `out_dtype` and takes no number for a factor, so torch makes up for both."""
-        dtype, channels = out_dtype or x.dtype, x.shape[self.axis]
-        x = x.to(torch.promote_types(x.dtype, dtype))
+        self, op: Callable[..., Tensor], x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **fused: Any
+    ) -> Tensor:
         shape = [-1] + [1] * (x.dim() - 1 - self.axis % x.dim())
-        weight = x.new_ones(1) if weight is None else weight.to(torch.promote_types(weight.dtype, x.dtype))
-        post_mul, post_add = (weight * channels**0.5).view(shape), None if bias is None else bias.view(shape)
-        return op(x, 2.0, self.axis, eps, post_mul=post_mul, post_add=post_add, **fused).to(dtype)
+        post_mul, post_add = (None if vector is None else vector.view(shape) for vector in (weight, bias))
+        scale = int(x.shape[self.axis]) ** 0.5
+        return op(x, 2.0, self.axis, eps, post_scale=scale, post_mul=post_mul, post_add=post_add, **fused)
 
 
 def _vector(module: Any, name: str | None) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.activation import Activation, parse_activation
+from .._core.fused import PROLOGUE
 
 _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
     None: lambda x: x,
@@ -35,6 +36,16 @@ def take_steps(x: Tensor, steps: Mapping[str, Callable[..., Tensor]], operands: 
     for name, step in steps.items():
         x = step(x, operands[name]) if name in operands else x
     return x
+
+
+def prologue(x: Tensor, operands: Mapping[str, Tensor], eps: float = 0.0) -> Tensor:
+    """A mean joins `pre_bias`, and a variance `pre_mul`. `operands` may hold other arguments too."""
+    operands = dict(operands)
+    if "pre_mean" in operands:
+        operands["pre_bias"] = operands.get("pre_bias", 0.0) - operands["pre_mean"]
+    if "pre_var" in operands:
+        operands["pre_mul"] = operands.get("pre_mul", 1.0) * torch.rsqrt(operands["pre_var"] + eps)
+    return take_steps(x, PROLOGUE, operands)
 
 
 def affine(x: Tensor, factor: Tensor | None, shift: Tensor | None) -> Tensor:

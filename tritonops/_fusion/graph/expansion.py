@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from ..._compat.dispatch import schema_of
 from ..._core.activation import Activation, parse_activation
-from ..._core.fused import OPERANDS, Fused
+from ..._core.fused import OPERANDS, PRE_STATISTICS, Fused, PoolSteps
 from ..._integration.operator import OPERATORS
 from ..._runtime.planning import Arguments
 from . import calls
@@ -21,7 +21,8 @@ from .metadata import Derived, Operand, accumulating, is_float_tensor, is_tensor
 from .strides import Strides
 
 _GATING = ("gate_activation", "gate_first", "group_size")
-_FUSIONS = frozenset({*Fused.__annotations__, "pre_activation", "weight_offset", "uncentred", *_GATING})
+_OF_SOME_NORMS = ("weight_offset", "post_scale", "uncentred")
+_FUSIONS = frozenset({*Fused.__annotations__, *PoolSteps.__annotations__, *_OF_SOME_NORMS, *_GATING})
 _OVERFLOWING = ("lp_pool", "local_response_norm", "global_response_norm", "normalize", "gated_rms_norm")
 _ONLY_IN_PYTHON = ("normalize", "local_response_norm", "lp_pool1d", "lp_pool2d", "lp_pool3d")
 _EXPANDABLE = frozenset({*calls.NORMS, *calls.POOLS, "channel_layer_norm", "global_response_norm", "gated_rms_norm"})
@@ -55,7 +56,7 @@ def expand(graph: Graph, strides: Strides, skip: Collection[str], only_aten: boo
 
 def _working_dtype(op: str, arguments: Arguments, dtype: torch.dtype, sum_dtype: torch.dtype) -> torch.dtype:
     """torch wants one dtype for all operands. It is half precision only where that rounds no more than our op does."""
-    steps = {name for name in OPERANDS if arguments.get(name) is not None}
+    steps = {name for name in (*OPERANDS, *PRE_STATISTICS) if arguments.get(name) is not None}
     steps -= {"pre_add"} if "return_sum" in arguments else set()  # a norm rounds its sum too
     has_arithmetic = bool(steps) or bool(arguments.get("weight_offset")) or op.startswith(_OVERFLOWING)
     if not has_arithmetic and all(value(item).dtype == dtype for item in arguments.values() if is_tensor(item)):
@@ -76,6 +77,10 @@ def _in_torch(
     wide = _working_dtype(op, arguments, dtype, sum_dtype)
     a: Arguments = arguments | {name: cast(item, wide) for name, item in tensors.items()}
 
+    if (mean := a.get("pre_mean")) is not None:
+        a["pre_bias"] = _affine(derive(aten.neg.default, mean), None, a["pre_bias"])
+    if (var := a.get("pre_var")) is not None:
+        a["pre_mul"] = _affine(derive(aten.rsqrt.default, _affine(var, None, a["pre_eps"])), a["pre_mul"], None)
     s = _affine(_affine(a["input"], None, a.get("pre_bias")), a.get("pre_mul"), a.get("pre_add"))
     total = cast(s, sum_dtype) if s is not a["input"] and "return_sum" in a else s
     a["input"] = _activated(cast(total, wide), a.get("pre_activation"))
@@ -91,6 +96,7 @@ def _in_torch(
         y = _global_response_norm(a["input"], a["weight"], a["bias"], a["eps"])
     else:
         y = _same_op(op, a, only_aten)
+    y = _affine(y, a.get("post_scale"), None)
     y = _activated(_affine(y, a.get("post_mul"), a.get("post_add")), a.get("activation"))
     # `derive` cannot see whether autocast will be on at this node, and widen torch's result.
     return derive(aten.to.dtype, y, dtype) if autocast else cast(y, dtype), total

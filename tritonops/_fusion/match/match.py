@@ -19,8 +19,8 @@ from ..graph.derived import derive, parts
 from ..graph.metadata import Derived, Operand, is_number, results, unfit, value
 
 # In the order in which the kernels apply them, going outwards from the op.
-_PROLOGUE = ("pre_activation", "pre_add", "pre_mul", "pre_bias")
-_EPILOGUE = ("weight", "bias", "post_mul", "post_add", "activation")
+_PROLOGUE = ("pre_activation", "pre_add", "pre_mul", "pre_var", "pre_mean", "pre_bias")
+_EPILOGUE = ("weight", "bias", "post_scale", "post_mul", "post_add", "activation")
 
 
 class Declined(Exception):

@@ -25,10 +25,11 @@ Scale = Literal["rsqrt", "sqrt_plus", "norm", "response", "none"]
 
 @dataclass(frozen=True)
 class Formula:
-    """`activation(((s - mean) * rstd * weight + bias) * post_mul + post_add)`, and then a `last_step`.
+    """`activation(((s - mean) * rstd * weight + bias) * post_scale * post_mul + post_add)`, and then a `last_step`.
 
-    `s` is `pre_activation((x + pre_bias) * pre_mul + pre_add)`. Each reduction has two statistics, which all kernels
-    name after a layer norm's: `mean`, which is subtracted, and `var`, the `fold` of a `measure` of each element.
+    `s` is `pre_activation((x + pre_bias) * pre_mul + pre_add)`. In front of a global pool, a batch norm's `pre_mean`
+    and `pre_var` join the first two operands. Each reduction has two statistics, which all kernels name after a layer
+    norm's: `mean`, which is subtracted, and `var`, the `fold` of a `measure` of each element.
 
     | measure   | `mean`      | measure of an element |
     |-----------|-------------|-----------------------|
@@ -49,7 +50,9 @@ class Formula:
     scale: Scale = "rsqrt"
     eps: float = 0.0
     power: float | None = None
+    pre_eps: float | None = None  # of pre_var
     weight_offset: float | None = None
+    post_scale: float | None = None
     factor: float | None = None  # a number to add to post_mul, or to stand for it
     shift: float | None = None  # a number to stand for post_add
     momentum: float | None = None  # of the running statistics
@@ -73,12 +76,12 @@ class Formula:
         rounds = space.views.keys() & PROLOGUE or self.measure == "exp"  # softmax's dtype= casts its input
         # The reciprocal of a denormal eps is infinite, which would turn zeros into NaN.
         eps = max(self.eps, torch.finfo(compute).tiny) if self.eps > 0 else self.eps
-        numbers = (eps, self.power, self.weight_offset, self.factor, self.shift, self.momentum)
+        numbers = (self.power, self.pre_eps, self.weight_offset, self.post_scale, self.factor, self.shift)
         activations = (self.pre_activation, self.activation, self.gate_activation)
         return FormulaArgs._make(
             (
                 *(Activate.of(activation, compute) for activation in activations),
-                *(real(n, compute) for n in numbers),
+                *(real(n, compute) for n in (eps, *numbers, self.momentum)),
                 tl.constexpr(triton_dtype(self.sum_dtype)) if rounds and self.sum_dtype else None,
                 *map(tl.constexpr, (triton_dtype(compute), self.measure, self.fold, self.scale)),
                 self.channels and tl.constexpr(self.channels),
@@ -95,7 +98,9 @@ class FormulaArgs(NamedTuple):
     gate_activation: Activate
     eps: Real
     power: Real | None
+    pre_eps: Real | None
     weight_offset: Real | None
+    post_scale: Real | None
     factor: Real | None
     shift: Real | None
     momentum: Real | None
@@ -118,6 +123,8 @@ def load_inputs(tensors: Operands, tiling: Tiling, tiles: tl.tuple, LAST_USE: tl
             load(tensors.pre_bias, tiling.strides.pre_bias, tiling, tiles[k]),
             load(tensors.pre_mul, tiling.strides.pre_mul, tiling, tiles[k]),
             load(tensors.pre_add, tiling.strides.pre_add, tiling, tiles[k]),
+            load(tensors.pre_mean, tiling.strides.pre_mean, tiling, tiles[k]),
+            load(tensors.pre_var, tiling.strides.pre_var, tiling, tiles[k]),
         )
         inputs += (each,)
     return inputs
@@ -136,10 +143,15 @@ def load_parameters(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters
 
 @triton.jit
 def prologue(tensors: Operands, tiling: Tiling, formula: FormulaArgs, inputs: Inputs) -> tl.tensor:
-    x, pre_bias, pre_mul, pre_add = [tl.cast(operand, formula.DTYPE) for operand in inputs]
-    if tensors.pre_bias is not None:
+    x, pre_bias, pre_mul, pre_add, pre_mean, pre_var = [tl.cast(operand, formula.DTYPE) for operand in inputs]
+    if tensors.pre_mean is not None:
+        x += pre_bias - pre_mean
+    elif tensors.pre_bias is not None:
         x += pre_bias
-    if tensors.pre_mul is not None:
+    if tensors.pre_var is not None:
+        pre_rstd = tl.rsqrt(pre_var + value_of(formula.pre_eps, formula.DTYPE))
+        x *= pre_rstd if tensors.pre_mul is None else pre_mul * pre_rstd
+    elif tensors.pre_mul is not None:
         x *= activate(pre_mul, formula.gate_activation)
     if tensors.pre_add is not None:
         x += pre_add
@@ -186,6 +198,8 @@ def epilogue(
     y *= gain + 1.0 if formula.SCALE == "response" else gain
     if tensors.bias is not None:
         y += bias
+    if formula.post_scale is not None:
+        y *= value_of(formula.post_scale, formula.DTYPE)
     if formula.factor is not None:
         factor = value_of(formula.factor, formula.DTYPE)
         y *= factor if tensors.post_mul is None else post_mul + factor

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._core.fused import EPILOGUE, PROLOGUE
+from ..._core.fused import EPILOGUE, PRE_STATISTICS, PROLOGUE
 from ..common.axes import Constant, Number, decode, within
 
 # The roles of a kernel's tensors. formula.py says what `mean` and `var` are for each op.
-INPUTS = ("x", *PROLOGUE)
+INPUTS = ("x", *PROLOGUE, *PRE_STATISTICS)
 PARAMETERS = ("weight", "bias", *EPILOGUE)
 RESULTS = ("y", "sum", "early_sum")  # the last is the sum, where a first pass stores it for the second to read
 PARTIALS = ("partial_mean", "partial_var")

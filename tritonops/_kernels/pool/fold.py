@@ -17,7 +17,7 @@ from ..._core.activation import Activation, parse_activation
 from ..._core.geometry import View
 from ..._core.windows import Counted
 from ..common.axes import Constant, constants
-from ..common.epilogue import Activate, Real, accumulator, activate, real, triton_dtype
+from ..common.epilogue import Activate, Real, accumulator, activate, real, triton_dtype, value_of
 from ..common.power import Power, raised
 from .indices import across_lanes, in_any_order, in_order
 
@@ -30,6 +30,7 @@ class Reducer:
     counted: Counted = "none"
     factor: float = 1.0
     norm: float | None = None  # of Lp pooling: taps are raised to it, and the result to its inverse
+    pre_eps: float | None = None  # where there is a pre_var
     pre_activation: Activation = None  # of each tap
     activation: Activation = None  # of the result
 
@@ -52,16 +53,19 @@ def integer_bounds(activation: Activation, dtype: torch.dtype) -> tuple[int, int
 
 
 class Tensors(NamedTuple):
-    """The first four are the *sources*, of which a tap is made."""
-
     x: View
     pre_bias: View | None
+    pre_mean: View | None
+    pre_var: View | None
     pre_mul: View | None
     pre_add: View | None
     y: View
     indices: View | None
     partial_values: View | None = None
     partial_indices: View | None = None
+
+
+SOURCES = Tensors._fields[:6]  # of which a tap is made
 
 
 class Fold(NamedTuple):
@@ -73,13 +77,17 @@ class Fold(NamedTuple):
     root: Power
     stretches: tuple[Real | None, ...]  # for each axis, None or a further factor for its last window
     factor: Real
+    pre_eps: Real | None
+    each_source: tuple[Constant, ...]  # range(sources), for a comprehension
     low: int | None  # with high, the activation of integers
     high: int | None
     MAXIMUM: Constant
     INDEXED: Constant
-    BIASES: Constant  # whether there is a pre_bias
-    SCALES: Constant  # whether there is a pre_mul
-    SHIFTS: Constant  # whether there is a pre_add
+    PRE_BIAS: Constant  # its place among the sources that the call has, or 0 if it has none; so for the next four
+    PRE_MEAN: Constant
+    PRE_VAR: Constant
+    PRE_MUL: Constant
+    PRE_ADD: Constant
     SIGN: Constant  # where not 0, taps are `SIGN * abs(x)`, and the result is multiplied by it again
     AS_LOADED: Constant  # whether taps need none of the above
     FILL: Constant  # stands for a tap in the padding
@@ -90,7 +98,8 @@ class Fold(NamedTuple):
     def of(cls, reducer: Reducer, tensors: Tensors, stretches: list[float]) -> Fold:
         dtype, norm = tensors.x.dtype, reducer.norm
         integral, compute = not dtype.is_floating_point, accumulator(dtype, tensors.y.dtype)
-        has_prologue = bool(tensors.pre_bias or tensors.pre_mul or tensors.pre_add or reducer.pre_activation)
+        given = [role for role in SOURCES if getattr(tensors, role)]
+        has_prologue = given != ["x"] or bool(reducer.pre_activation)
         wide = triton_dtype(torch.promote_types(dtype, torch.int32) if integral else compute)
         # A maximum is exact in any dtype, and GPUs take two of float16 in one instruction.
         packed = reducer.maximum and dtype == torch.float16 and not has_prologue
@@ -103,14 +112,14 @@ class Fold(NamedTuple):
             root=Power.of(1 / exponent, compute),
             stretches=tuple(real(None if stretch == 1 else stretch, compute) for stretch in stretches),
             factor=real(reducer.factor, compute),
+            pre_eps=real(reducer.pre_eps, compute),
+            each_source=tuple(map(tl.constexpr, range(len(given)))),
             low=low,
             high=high,
             **constants(
                 MAXIMUM=reducer.maximum,
                 INDEXED=tensors.indices is not None,
-                BIASES=tensors.pre_bias is not None,
-                SCALES=tensors.pre_mul is not None,
-                SHIFTS=tensors.pre_add is not None,
+                **{role.upper(): given.index(role) if role in given else 0 for role in SOURCES[1:]},
                 SIGN=int(math.copysign(1, norm)) if norm and reducer.maximum else 0,
                 AS_LOADED=norm is None and not has_prologue,
                 FILL=torch.iinfo(dtype).min if integral else -math.inf if reducer.maximum else 0.0,
@@ -126,6 +135,10 @@ def sources_of(tensors: Tensors) -> tl.tuple:
     sources = (tensors.x,)
     if tensors.pre_bias is not None:
         sources += (tensors.pre_bias,)
+    if tensors.pre_mean is not None:
+        sources += (tensors.pre_mean,)
+    if tensors.pre_var is not None:
+        sources += (tensors.pre_var,)
     if tensors.pre_mul is not None:
         sources += (tensors.pre_mul,)
     if tensors.pre_add is not None:
@@ -134,19 +147,31 @@ def sources_of(tensors: Tensors) -> tl.tuple:
 
 
 @triton.jit
+def _prologue(loaded: tl.tuple, fold: Fold) -> tl.tensor:
+    """The statistics join the bias and the factor first. That is work for each channel, and not for each tap."""
+    bias = loaded[fold.PRE_BIAS] if fold.PRE_BIAS > 0 else 0.0
+    factor = loaded[fold.PRE_MUL] if fold.PRE_MUL > 0 else 1.0
+    if fold.PRE_MEAN > 0:
+        bias -= loaded[fold.PRE_MEAN]
+    if fold.PRE_VAR > 0:
+        factor *= tl.rsqrt(loaded[fold.PRE_VAR] + value_of(fold.pre_eps, fold.DTYPE))
+    x = loaded[0]
+    if fold.PRE_BIAS + fold.PRE_MEAN > 0:
+        x += bias
+    if fold.PRE_MUL + fold.PRE_VAR > 0:
+        x *= factor
+    if fold.PRE_ADD > 0:
+        x += loaded[fold.PRE_ADD]
+    return activate(x, fold.pre_activation)
+
+
+@triton.jit
 def load_taps(pointers: tl.tuple, masks: tl.tuple, fold: Fold) -> tl.tensor:
     """Taps as they enter the fold, from each source's pointers and mask. Padding comes after the prologue."""
     if fold.AS_LOADED:
         taps = tl.load(pointers[0], masks[0], fold.FILL).to(fold.DTYPE)
     else:
-        taps = tl.load(pointers[0], masks[0]).to(fold.DTYPE)
-        if fold.BIASES:
-            taps += tl.load(pointers[1], masks[1]).to(fold.DTYPE)
-        if fold.SCALES:
-            taps *= tl.load(pointers[1 + fold.BIASES], masks[1 + fold.BIASES]).to(fold.DTYPE)
-        if fold.SHIFTS:
-            taps += tl.load(pointers[-1], masks[-1]).to(fold.DTYPE)
-        taps = activate(taps, fold.pre_activation)
+        taps = _prologue([tl.load(pointers[i], masks[i]).to(fold.DTYPE) for i in fold.each_source], fold)
         if fold.SIGN != 0:
             taps = tl.abs(taps) * fold.SIGN
         taps = tl.where(masks[0], raised(taps, fold.power), fold.FILL).to(fold.DTYPE)

@@ -14,13 +14,12 @@ from typing import Any, NamedTuple, Self
 import triton
 import triton.language as tl
 
-from ..._core.fused import PROLOGUE
 from ..._core.geometry import VECTOR_BYTES, View
 from ..._core.symbolic import Computed, common_factor, example, is_symbolic, known, larger
 from ..._core.target import Target
 from ..._core.windows import Windows
 from ..common.axes import Number, decode, index_type, number, stride_of
-from .fold import Fold, Reducer, Tensors
+from .fold import SOURCES, Fold, Reducer, Tensors
 from .window_taps import Taps
 
 SHORT_ROW = 32  # the side of the planes in a network's late layers
@@ -124,7 +123,7 @@ class Job:
 
     @functools.cached_property
     def sources(self) -> list[str]:
-        return [role for role in ("x", *PROLOGUE) if getattr(self.tensors, role)]
+        return [role for role in SOURCES if getattr(self.tensors, role)]
 
     @functools.cached_property
     def streams(self) -> int:

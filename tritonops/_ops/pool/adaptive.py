@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor, nn
 
-from ..._core.activation import Activation
+from ..._core.fused import PoolSteps
 from ..._core.windows import Windows
 from ..._integration.definition import Facts
 from ..._integration.operator import operator
@@ -17,7 +17,7 @@ from ..._reference.pooling import is_symbolic
 from ..._runtime.planning import Call
 from ..checks import integers, surely
 from ..shards import by_planes
-from .pooled import Fused, pooled, spatial_sizes
+from .pooled import pooled, spatial_sizes
 
 OutputSize = int | Sequence[int | None]
 
@@ -51,7 +51,7 @@ def _bins(sizes: Sequence[int], counts: Sequence[int]) -> list[Windows]:
 
 
 def _adaptive(
-    rank: int, input: Tensor, output_size: OutputSize, reducer: Reducer, fused: Fused, return_indices: bool = False
+    rank: int, input: Tensor, output_size: OutputSize, reducer: Reducer, steps: PoolSteps, return_indices: bool = False
 ) -> Call:
     wanted = _require_sizes(output_size)
     if isinstance(output_size, Sequence) and input.dim() <= len(wanted) and rank > 1:
@@ -63,70 +63,46 @@ def _adaptive(
     is_global = surely(input.numel() == 0) and all(n == 1 for n in wanted)
     sizes = spatial_sizes(input, rank, empty_from=0 if reducer.maximum else rank + 1 if is_global else 1)
     counts = integers("output_size", [size if n is None else n for n, size in zip(wanted, sizes, strict=True)])
-    return pooled(input, counts, lambda: _bins(sizes, counts), reducer, fused, bool(return_indices))
+    return pooled(input, counts, lambda: _bins(sizes, counts), reducer, steps, bool(return_indices))
 
 
 @operator(Facts("pooling", by_planes(1), nn.AdaptiveMaxPool1d))
 def adaptive_max_pool1d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
-    out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
-    pre_activation: Activation = None, pre_bias: Tensor | None = None,
-) -> Call:  # fmt: skip
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
+) -> Call:
     """`torch.nn.functional.adaptive_max_pool1d`, with a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _adaptive(1, input, output_size, _MAXIMUM, fused, return_indices)
+    return _adaptive(1, input, output_size, _MAXIMUM, steps, return_indices)
 
 
 @operator(Facts("pooling", by_planes(2), nn.AdaptiveMaxPool2d))
 def adaptive_max_pool2d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
-    out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
-    pre_activation: Activation = None, pre_bias: Tensor | None = None,
-) -> Call:  # fmt: skip
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
+) -> Call:
     """`torch.nn.functional.adaptive_max_pool2d`, with a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _adaptive(2, input, output_size, _MAXIMUM, fused, return_indices)
+    return _adaptive(2, input, output_size, _MAXIMUM, steps, return_indices)
 
 
 @operator(Facts("pooling", by_planes(3), nn.AdaptiveMaxPool3d))
 def adaptive_max_pool3d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, activation: Activation = None,
-    out: Tensor | None = None, pre_mul: Tensor | None = None, pre_add: Tensor | None = None,
-    pre_activation: Activation = None, pre_bias: Tensor | None = None,
-) -> Call:  # fmt: skip
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
+) -> Call:
     """`torch.nn.functional.adaptive_max_pool3d`, with a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _adaptive(3, input, output_size, _MAXIMUM, fused, return_indices)
+    return _adaptive(3, input, output_size, _MAXIMUM, steps, return_indices)
 
 
 @operator(Facts("pooling", by_planes(1), nn.AdaptiveAvgPool1d))
-def adaptive_avg_pool1d(
-    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
-    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
-    pre_bias: Tensor | None = None,
-) -> Call:  # fmt: skip
+def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
     """`torch.nn.functional.adaptive_avg_pool1d`, with a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _adaptive(1, input, output_size, _MEAN, fused)
+    return _adaptive(1, input, output_size, _MEAN, steps)
 
 
 @operator(Facts("pooling", by_planes(2), nn.AdaptiveAvgPool2d))
-def adaptive_avg_pool2d(
-    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
-    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
-    pre_bias: Tensor | None = None,
-) -> Call:  # fmt: skip
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
     """`torch.nn.functional.adaptive_avg_pool2d`, with a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _adaptive(2, input, output_size, _MEAN, fused)
+    return _adaptive(2, input, output_size, _MEAN, steps)
 
 
 @operator(Facts("pooling", by_planes(3), nn.AdaptiveAvgPool3d))
-def adaptive_avg_pool3d(
-    input: Tensor, output_size: OutputSize, *, activation: Activation = None, out: Tensor | None = None,
-    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
-    pre_bias: Tensor | None = None,
-) -> Call:  # fmt: skip
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
     """`torch.nn.functional.adaptive_avg_pool3d`, with a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _adaptive(3, input, output_size, _MEAN, fused)
+    return _adaptive(3, input, output_size, _MEAN, steps)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation, parse_activation
-from ..._core.fused import PROLOGUE
+from ..._core.activation import parse_activation
+from ..._core.fused import PoolSteps
 from ..._core.schedule import Problem, Sizes
 from ..._core.windows import Windows
 from ..._integration.schema import FLOATS
 from ..._kernels.norm.formula import Formula
-from ..._kernels.pool.fold import Reducer, Tensors, integer_bounds
+from ..._kernels.pool.fold import SOURCES, Reducer, Tensors, integer_bounds
 from ..._kernels.pool.pooling import Pooling
 from ..._reference import pooling as reference
-from ..._reference.fused import activate, take_steps
+from ..._reference.fused import activate, prologue
 from ..._runtime.planning import Call, Result, Views
 from ..checks import contiguous, formatted_like, require_broadcast, require_floats
 from ..norm.fusions import reduction
@@ -47,55 +47,45 @@ def tuning_sizes(shape: Sequence[int], rank: int) -> Sizes:
     return Sizes((shape[channels],), (*shape[:channels], *shape[channels + 1 :]))
 
 
-class Fused(NamedTuple):
-    """`activation(pool(pre_activation((input + pre_bias) * pre_mul + pre_add)))`."""
-
-    pre_bias: Tensor | None = None
-    pre_mul: Tensor | None = None
-    pre_add: Tensor | None = None
-    pre_activation: Activation = None
-    activation: Activation = None
-
-    @property
-    def operands(self) -> dict[str, Tensor]:
-        """The tensors of the prologue that were given."""
-        return {name: tensor for name in PROLOGUE if (tensor := getattr(self, name)) is not None}
+def _operands(steps: PoolSteps) -> dict[str, Tensor]:
+    """The tensors of the prologue that were given."""
+    return {name: tensor for name in SOURCES[1:] if isinstance(tensor := steps.get(name), Tensor)}
 
 
-def _require_dtypes(input: Tensor, reducer: Reducer, fused: Fused) -> None:
+def _require_dtypes(input: Tensor, reducer: Reducer, steps: PoolSteps) -> None:
     if input.dtype in FLOATS or not reducer.maximum or reducer.norm is not None:
         return require_floats(input=input)
     if input.dtype not in _INTEGERS:
         raise NotImplementedError(f"input must be floating point, a signed integer or uint8, got {input.dtype}")
-    for name in (*PROLOGUE, "pre_activation"):
-        if getattr(fused, name) is not None:
+    for name in (*SOURCES[1:], "pre_activation"):
+        if steps.get(name) is not None:
             raise NotImplementedError(f"{name} needs floating-point input, got {input.dtype}")
-    integer_bounds(fused.activation, input.dtype)
+    integer_bounds(steps.get("activation"), input.dtype)
 
 
 def pooled(
     input: Tensor, counts: Sequence[int], make_windows: Callable[[], Sequence[Windows]], reducer: Reducer,
-    fused: Fused, indexed: bool = False,
+    steps: PoolSteps, indexed: bool = False,
 ) -> Call:  # fmt: skip
     """`make_windows` is called only if there is anything to compute."""
-    parse_activation(fused.activation)
-    parse_activation(fused.pre_activation, "pre_activation")
-    _require_dtypes(input, reducer, fused)
-    require_broadcast(input.shape, **fused.operands)
-    reducer = replace(reducer, pre_activation=fused.pre_activation, activation=fused.activation)
+    activation, pre_activation, given = steps.get("activation"), steps.get("pre_activation"), _operands(steps)
+    parse_activation(activation)
+    parse_activation(pre_activation, "pre_activation")
+    _require_dtypes(input, reducer, steps)
+    require_broadcast(input.shape, **given)
+    if (pre_eps := steps.get("pre_eps", 0.0)) and "pre_var" not in given:
+        raise ValueError(f"pre_eps={pre_eps} needs a pre_var, got None")
+    fused: dict[str, Any] = {"pre_activation": pre_activation, "activation": activation}
+    fused["pre_eps"] = pre_eps if "pre_var" in given else None
+    reducer = replace(reducer, **fused)
     rank, result, integral = len(counts), resized(input, counts), input.dtype in _INTEGERS
 
     def lower(views: Views) -> Problem:
         x, windows, as_reduction = views["input"], make_windows(), None
-        operands = {name: views[name].expand(x.shape) if name in views else None for name in PROLOGUE}
+        operands = {name: views[name].expand(x.shape) if name in views else None for name in SOURCES[1:]}
         tensors = Tensors(x=x, y=views["result"], indices=views.get("result1"), **operands)
         if reducer.is_plain and not (indexed or integral) and all(each.is_global for each in windows):
-            formula = Formula(
-                "value",
-                "max" if reducer.maximum else "mean",
-                pre_activation=fused.pre_activation,
-                activation=fused.activation,
-            )
+            formula = Formula("value", "max" if reducer.maximum else "mean", **fused)
             dims = range(len(x.shape) - rank, len(x.shape))
             as_reduction = reduction({"x": x, **operands, "var": tensors.y}, formula, dims, [dims[0] - 1])
         if as_reduction and not x.numel:
@@ -107,16 +97,16 @@ def pooled(
             return [input.new_full(result.shape, math.nan, dtype=dtype)] * (1 + indexed)
         if integral:
             y, *indices = reference.max_pool(input, make_windows(), indexed, torch.iinfo(input.dtype).min)
-            low, high = integer_bounds(fused.activation, input.dtype)
+            low, high = integer_bounds(activation, input.dtype)
             return [y if low is None else y.clamp(low, high), *indices]
-        operands = {name: tensor.to(dtype) for name, tensor in fused.operands.items()}
-        x, indices = activate(take_steps(input.to(dtype), PROLOGUE, operands), fused.pre_activation), []
+        operands = {name: tensor.to(dtype) for name, tensor in given.items()}
+        x, indices = activate(prologue(input.to(dtype), operands, pre_eps), pre_activation), []
         if reducer.norm is not None:
             y = reference.lp_pool(x, make_windows(), reducer.norm)
         elif reducer.maximum:
             y, *indices = reference.max_pool(x, make_windows(), indexed)
         else:
             y = reference.sum_pool(x, make_windows(), reducer.counted) * reducer.factor
-        return [activate(y, fused.activation), *indices]
+        return [activate(y, activation), *indices]
 
     return Call([result, result._replace(dtype=torch.int64)][: 1 + indexed], lower, compute)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Unpack
 
 from torch import Tensor, nn
 
-from ..._core.activation import Activation
+from ..._core.fused import PoolSteps
 from ..._core.windows import Windows
 from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
@@ -16,7 +17,7 @@ from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Arguments, Call
 from ..padding import Padding, is_symmetric, per_dimension, resolve_padding
 from ..shards import by_planes
-from .pooled import Fused, pooled, spatial_sizes
+from .pooled import pooled, spatial_sizes
 
 
 def kernel_and_stride(kernel_size: Ints, stride: Ints | None, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -48,17 +49,17 @@ def _sliding(
 
 def _max_pool(
     rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, dilation: Ints,
-    ceil_mode: bool, return_indices: bool, fused: Fused,
+    ceil_mode: bool, return_indices: bool, steps: PoolSteps,
 ) -> Call:  # fmt: skip
     windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
     return pooled(
-        input, [each.count for each in windows], lambda: windows, Reducer(maximum=True), fused, bool(return_indices)
+        input, [each.count for each in windows], lambda: windows, Reducer(maximum=True), steps, bool(return_indices)
     )
 
 
 def _avg_pool(
     rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, ceil_mode: bool,
-    count_include_pad: bool, divisor_override: int | None, dilation: Ints, fused: Fused,
+    count_include_pad: bool, divisor_override: int | None, dilation: Ints, steps: PoolSteps,
 ) -> Call:  # fmt: skip
     windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
     if (
@@ -74,7 +75,7 @@ def _avg_pool(
         raise RuntimeError("divisor_override must not be 0")
     else:
         reducer = Reducer(maximum=False, factor=1 / divisor_override)
-    return pooled(input, [each.count for each in windows], lambda: windows, reducer, fused)
+    return pooled(input, [each.count for each in windows], lambda: windows, reducer, steps)
 
 
 def _lp_pool(
@@ -88,7 +89,7 @@ def _lp_pool(
         reducer = Reducer(maximum=True, norm=norm)
     else:  # a window that ceil_mode cuts short is scaled up to a whole one
         reducer = Reducer(maximum=False, counted="input", factor=math.prod(each.kernel for each in windows), norm=norm)
-    return pooled(input, [each.count for each in windows], lambda: windows, reducer, Fused())
+    return pooled(input, [each.count for each in windows], lambda: windows, reducer, {})
 
 
 def _autocast_lp(arguments: Arguments) -> None:
@@ -100,62 +101,48 @@ def _autocast_lp(arguments: Arguments) -> None:
 @operator(Facts("pooling", by_planes(1), nn.MaxPool1d))
 def max_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
-    ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
-    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
-    pre_bias: Tensor | None = None,
+    ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.max_pool1d`, with named or per-side padding, a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
+    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
 
 
 @operator(Facts("pooling", by_planes(2), nn.MaxPool2d))
 def max_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
-    ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
-    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
-    pre_bias: Tensor | None = None,
+    ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.max_pool2d`, with named or per-side padding, a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
+    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
 
 
 @operator(Facts("pooling", by_planes(3), nn.MaxPool3d))
 def max_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
-    ceil_mode: bool = False, return_indices: bool = False, *, activation: Activation = None, out: Tensor | None = None,
-    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
-    pre_bias: Tensor | None = None,
+    ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.max_pool3d`, with named or per-side padding, a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, fused)
+    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
 
 
 @operator(Facts("pooling", by_planes(1), nn.AvgPool1d))
 def avg_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, *, dilation: Ints = 1, activation: Activation = None, out: Tensor | None = None,
-    pre_mul: Tensor | None = None, pre_add: Tensor | None = None, pre_activation: Activation = None,
-    pre_bias: Tensor | None = None,
+    count_include_pad: bool = True, *, dilation: Ints = 1, **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.avg_pool1d`, with named or per-side padding, dilation, a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
-    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, fused)
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, steps)
 
 
 @operator(Facts("pooling", by_planes(2), nn.AvgPool2d))
 def avg_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
-    activation: Activation = None, out: Tensor | None = None, pre_mul: Tensor | None = None,
-    pre_add: Tensor | None = None, pre_activation: Activation = None, pre_bias: Tensor | None = None,
+    **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.avg_pool2d`, with named or per-side padding, dilation, a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _avg_pool(
-        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, fused
+        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, steps
     )
 
 
@@ -163,13 +150,11 @@ def avg_pool2d(
 def avg_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
-    activation: Activation = None, out: Tensor | None = None, pre_mul: Tensor | None = None,
-    pre_add: Tensor | None = None, pre_activation: Activation = None, pre_bias: Tensor | None = None,
+    **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.avg_pool3d`, with named or per-side padding, dilation, a prologue and an activation."""
-    fused = Fused(pre_bias, pre_mul, pre_add, pre_activation, activation)
     return _avg_pool(
-        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, fused
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, steps
     )
 
 

@@ -9,13 +9,14 @@ from torch.fx import Node
 
 from ...graph import calls
 from ...graph.calls import argument, name_of
-from ...graph.derived import aten, cast, derive, zero
-from ...graph.metadata import accumulating, equals, is_float_tensor, is_number, is_small, same_shape, same_sizes, value
+from ...graph.derived import zero
+from ...graph.metadata import equals, is_float_tensor, is_number, same_shape, same_sizes, value
 from .. import operands
 from ..match import Match
 from ..rules import Stage, grows
 
-# A number and a tensor may be multiplied first only where that cannot carry a weight out of float32's range.
+# The op multiplies by its number before its tensor. A model's other order is taken only for a number so moderate that
+# the swap cannot carry a product out of float32's range.
 _LARGEST_FACTOR = 2.0**12
 
 
@@ -84,17 +85,11 @@ def _multiplied(match: Match, user: Node, factor: Any) -> Match | None:
         return operands.given_with_offset(match.after(user, None), "weight", factor)
     if match.takes("post_mul") and is_float_tensor(factor):
         return operands.given_with_offset(match.after(user, "mul"), "post_mul", factor)
-    if match.takes("post_mul") and is_number(factor):  # no op takes a number, but a tensor may follow
-        return match.after(user, "mul", post_mul=factor)
-    if not match.takes("post_add") or match.arguments.get("post_mul_offset"):
+    if not is_number(factor) or match.arguments.get("post_scale", 0) is not None or not match.takes("post_add"):
         return None
-    earlier = match.arguments["post_mul"]
-    number, tensor = (earlier, factor) if is_number(earlier) else (factor, earlier)
-    if not is_number(number) or not is_small(tensor, user):
-        return None
-    if not 1 / _LARGEST_FACTOR <= abs(constant := float(value(number))) <= _LARGEST_FACTOR:
-        return None
-    return match.after(user, "mul", post_mul=derive(aten.mul.Tensor, cast(tensor, accumulating(match.input)), constant))
+    is_in_order = match.takes("post_scale")
+    may_swap = 1 / _LARGEST_FACTOR <= abs(float(value(factor))) <= _LARGEST_FACTOR
+    return match.after(user, "mul", post_scale=factor) if is_in_order or may_swap else None
 
 
 def _shifted(match: Match, user: Node, term: Any) -> Match | None:
