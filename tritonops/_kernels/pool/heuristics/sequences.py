@@ -17,7 +17,7 @@ _BUSY_WARPS = 32  # on each multiprocessor, which are enough to hide memory's la
 _FEWEST_WARPS, _MOST_WARPS = 4, 16  # 4 fill a multiprocessor's schedulers; 16 still get 128 registers a thread
 _MOST_CHUNKS = 4  # of a program's columns: each has accumulators of its own
 _MOST_WASTE = 1 / 8  # of lanes, beyond the width that wastes least
-_LINE_VECTORS = 8  # a cache line: the fewest columns that a program reads of each token
+_LINE_VECTORS, _LEAST_VECTORS = 8, 4  # that a program reads of each token: a cache line, and at the least two sectors
 _SHORT_BYTES = 128 << 10  # of a sequence, which one program reads in less time than a second launch takes
 
 
@@ -35,16 +35,30 @@ class SequencePooling(Sequences):
             vectors = self.length * cdiv(self.width, self.x.vector)  # more warps than these keep busy would idle
             warps = min(cdiv(_BUSY_WARPS * multiprocessors, batch), cdiv(vectors, 32 * LOADS))
             return self._whole_rows(clamp(ceil_pow2(warps), _FEWEST_WARPS, _MOST_WARPS))
-        # The second launch merges all that the first leaves, so that one has the fewest programs that fill the GPU.
-        fitting = (n for n in range(1, _MANY_WAVES) if _fills(n * multiprocessors // batch * batch, multiprocessors))
-        return self._whole_rows(_MOST_WARPS, waves=next(fitting, _MANY_WAVES))
+        return self._few_long(multiprocessors)
 
     def candidates(self, target: Target) -> Iterator[Config]:
+        if self.length > LOADS:
+            yield self._few_long(target.multiprocessors)
         for warps in (4, 8, 16):
             yield self._whole_rows(warps)
             if self.length > LOADS:
                 yield from (self._whole_rows(warps, waves) for waves in (16 // warps, 32 // warps))
                 yield from (self._narrow(warps, waves) for waves in (0, 32 // warps))
+
+    def _few_long(self, multiprocessors: int) -> Config:
+        """Programs share out a sequence's columns before its tokens, since that leaves nothing to merge."""
+        vector, options = self.x.vector, []
+        widest = min(ceil_pow2(self.width), 32 * _MOST_WARPS * vector)
+        for cols in powers_of_two(min(_LEAST_VECTORS * vector, widest), widest):
+            unsplit = self.y.shape[0] * cdiv(self.width, cols)
+            for waves in range(1, _MANY_WAVES + 1):
+                splits = max(1, waves * multiprocessors // unsplit)
+                is_even = waves == _MANY_WAVES or _fills(unsplit * splits, multiprocessors)
+                if is_even and (wasted(self.width, cols) <= _MOST_WASTE or cols <= _LEAST_VECTORS * vector):
+                    options.append((splits, -cols, waves))
+        _, cols, waves = min(options)
+        return Config.of("sequences", cols=-cols, chunks=1, warps=_MOST_WARPS, waves=waves)
 
     def _whole_rows(self, warps: int, waves: int = 0) -> Config:
         """With as many more warps as it takes to hold a row. A row too long even for those is shared out by columns."""
