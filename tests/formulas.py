@@ -8,7 +8,7 @@ from tritonops.bench._cases.quantizers import swizzle
 
 from tritonops._integration.operator import OPERATORS
 
-_PROLOGUE = {"pre_bias": torch.add, "pre_mul": torch.mul, "pre_add": torch.add}
+_PROLOGUE = {"pre_bias": torch.add, "pre_mul": torch.mul, "pre_add": torch.add, "pre_add_bias": torch.add}
 _DESTINATIONS = ("out", "out_dtype", "sum_out", "scales_out")
 
 

@@ -63,7 +63,8 @@ __all__ = [
 ]
 
 # What `forward` takes by keyword, where the op does. Destinations are left out, since training could not honour them.
-_OPERANDS = (*PROLOGUE, *PRE_STATISTICS, "pre_eps", "pre_activation", "return_sum", *EPILOGUE, "post_mul_offset")
+_BEFORE = (*PROLOGUE, *PRE_STATISTICS, "pre_eps", "pre_activation", "return_sum")
+_OPERANDS = (*_BEFORE, "post_scale", *EPILOGUE, "post_mul_offset")
 
 
 class _OnKernels(OnKernels):
@@ -115,7 +116,8 @@ class _OnKernels(OnKernels):
         s = activate(prologue(input, given, given.get("pre_eps", 0.0)), given.get("pre_activation")).to(dtype)
         result = self._with_torch(s, *args, **others)
         y, *indices = result if isinstance(result, tuple) else (result,)
-        y = activate(take_steps(y, EPILOGUE, given), self.activation).to(y.dtype)
+        scaled = y * given["post_scale"] if "post_scale" in given else y
+        y = activate(take_steps(scaled, EPILOGUE, given), self.activation).to(y.dtype)
         return (y, s) if given.get("return_sum") else (y, *indices) if indices else y
 
     def _with_torch(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:

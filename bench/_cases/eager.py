@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, Formula] = {
     "hardswish": F.hardswish,
     "clamp": torch.clamp,
 }
-_FUSIONS = frozenset({*Fused.__annotations__, *PoolSteps.__annotations__, "post_scale"})
+_FUSIONS = frozenset({*Fused.__annotations__, *PoolSteps.__annotations__})
 
 
 def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formula:
@@ -58,6 +58,7 @@ def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formu
         pre_eps: float = 0.0,
         pre_mul: Tensor | None = None,
         pre_add: Tensor | None = None,
+        pre_add_bias: Tensor | None = None,
         pre_activation: Any = None,
         return_sum: bool = False,
         sum_out: Tensor | None = None,
@@ -71,6 +72,7 @@ def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formu
         **arguments: Any,
     ) -> Any:
         s = _standardize(_affine(input, None, pre_bias), pre_mean, pre_var, pre_mul, pre_add, pre_eps)
+        s = _affine(s, None, pre_add_bias)
         if sum_out is not None:
             s = sum_out.copy_(s)
         y, indices = core(_activate(s, pre_activation), **arguments), None

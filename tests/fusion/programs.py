@@ -55,6 +55,7 @@ CORES = [
     "tritonops.max_pool2d({x}, 3, 1, 1, pre_add={c})", "tritonops.avg_pool2d({x}, 3, 1, 1, pre_bias={c}, pre_mul={c})",
     "tritonops.avg_pool2d({x}, 3, 1, 1, pre_mean={c}, pre_var={c}.abs(), pre_eps=0.5)",
     "F.normalize({x}, eps=1e-2) * 2.0 * {c}", "tritonops.normalize({x}, eps=1e-2, post_scale=-3.0)",
+    "tritonops.group_norm({x}, 2, pre_add={y}, pre_add_bias={c})",
     "through_float8(F.rms_norm({x}, (6,), w, 1e-3))", "through_float8(F.layer_norm({x} + {y}, (6,)))",
     "rotated(F.rms_norm({x}, (6,), w, 1e-3), {w}, {y})", "F.rms_norm({x}, (6,), w, 1e-3) * F.silu({y})",
     "assigned(F.rms_norm({x}.flatten(2), (24,), eps=1e-3).view({x}.shape), {w}, {c} * {w})",

@@ -41,6 +41,8 @@ def calls(draw):
     fused = {
         "pre_add": maybe(operand(x.dtype)),
         "pre_bias": maybe(operand()),
+        "pre_add_bias": maybe(operand()),
+        "post_scale": maybe(st.just(-1.5)),
         "pre_mul": maybe(operand()),
         "post_mul": maybe(operand()),
         "post_add": maybe(operand()),

@@ -59,10 +59,15 @@ def disable_cuda_graphs(reason: str) -> None:
     V.graph.disable_cudagraphs_reason = reason
 
 
-def in_memory(box: Box) -> Box:
-    """The tensor as a buffer or a strided view of one, with the layout that Inductor likes best made final."""
+def in_memory(box: Box, by_rows: bool = False) -> Box:
+    """The tensor as a buffer or a strided view of one, with its layout made final.
+
+    Where that is still open, it is contiguous if `by_rows`, and otherwise the one that Inductor likes best.
+    """
     node = ir.ExternKernel.realize_input(box)
-    ir.as_storage_and_layout(node, freeze=True)
+    layout = node.get_layout()
+    is_open = isinstance(layout, ir.FlexibleLayout) and layout.is_contiguous()
+    ir.as_storage_and_layout(node, freeze=True, want_contiguous=by_rows and is_open)
     return node if isinstance(node, Box) else Box(node)
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .._core.activation import parse_activation
-from .._core.fused import OPERANDS
+from .._core.fused import OPERANDS, PRE_STATISTICS
 from .._core.geometry import View
 from .._core.schedule import Config, Problem
 from .._core.target import Target
 
-_MAY_BROADCAST = (*OPERANDS, "other", "mean", "var")
+_MAY_BROADCAST = (*OPERANDS, *PRE_STATISTICS, "other", "mean", "var")
 _SHOWN_BY_RESULTS = ("out", "out_dtype", "dtype", "sum_out")
 
 

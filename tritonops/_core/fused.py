@@ -16,7 +16,7 @@ class Out(TypedDict, total=False):
 
 
 class Steps(TypedDict, total=False):
-    """Each is off by default. Schemas keep this order, so a new one goes last."""
+    """Each is off by default. Schemas keep this order, so a new one goes last, and into APPENDED."""
 
     out_dtype: torch.dtype | None
     pre_add: Tensor | None
@@ -28,6 +28,11 @@ class Steps(TypedDict, total=False):
     pre_mul: Tensor | None
     post_mul_offset: float
     sum_out: Tensor | None
+    post_scale: float | None
+    pre_add_bias: Tensor | None
+
+
+APPENDED = ("post_scale", "pre_add_bias")  # newer than some ops' own keywords, which they follow in schemas
 
 
 class Fused(Out, Steps):
@@ -49,7 +54,7 @@ class PoolSteps(TypedDict, total=False):
 
 
 # The operands that broadcast to the input, in the order of their steps: before the norm, and after it.
-PROLOGUE = {"pre_bias": add, "pre_mul": mul, "pre_add": add}
+PROLOGUE = {"pre_bias": add, "pre_mul": mul, "pre_add": add, "pre_add_bias": add}
 EPILOGUE = {"post_mul": mul, "post_add": add}
 OPERANDS = (*PROLOGUE, *EPILOGUE)
 PRE_STATISTICS = ("pre_mean", "pre_var")  # of a batch norm in front of a pool

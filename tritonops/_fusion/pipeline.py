@@ -27,6 +27,7 @@ from .graph.strides import Strides
 from .match import search
 from .match.match import Match
 from .settings import Settings
+from .upsampling import transpose_before_upsampling
 
 
 def graphs_of(module: GraphModule) -> list[GraphModule]:
@@ -98,6 +99,8 @@ class _Rewrite:
             self._fuse(self._is_open, self._settings.only_gains)
         if self._settings.only_gains:
             self._left |= self._relaid()
+            if converts_convolutions(self._graph, self._settings.inductor):
+                transpose_before_upsampling(self._graph, self._strides, self._settings.is_gpu)
         return Report(self._swapped, [Entry(place(node), *why) for node, why in self._left.items()])
 
     def _relaid(self) -> dict[Node, tuple[str, str]]:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.fused import APPENDED
 from .._core.target import Target
 from .._runtime.planning import Arguments, Call, Request, Views, result_slot
 from .schema import FLOATS, SPELLINGS
@@ -196,6 +197,6 @@ def _parameters(body: Callable[..., Call]) -> Iterator[inspect.Parameter]:
             yield parameter
             continue
         keywords = body.__globals__[parameter.annotation.removeprefix("Unpack[").removesuffix("]")]
-        for name, reference in keywords.__annotations__.items():
-            written = reference.__forward_arg__
+        for name in sorted(keywords.__annotations__, key=APPENDED.__contains__):
+            written = keywords.__annotations__[name].__forward_arg__
             yield inspect.Parameter(name, parameter.KEYWORD_ONLY, default=_OFF.get(written), annotation=written)

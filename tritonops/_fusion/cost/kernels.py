@@ -37,6 +37,7 @@ ROW_NORMS = ("layer_norm", "rms_norm", *_OF_LAST_DIM)  # their results are conti
 
 _ON_CHIP = 16384  # elements of a reduction that one program holds
 _WITHOUT_LOOP = 1024  # elements of a reduction that Inductor holds; over more it loops
+_EACH_ROW = 480  # for the shuffles of a mean and a variance, which outlast the loads of a row of under 120 halves
 _UNROLLED = 25  # taps of a window; Inductor has no fast kernel for more
 
 
@@ -47,6 +48,7 @@ class Work(NamedTuple):
     least: float = 0.0  # where instructions or scattered loads limit them, and not bytes
     apart: bool = False  # whatever uses their result is another pass over the input
     length: int = 0  # of each reduction
+    each_step: float = 0.0  # beyond `least`, for each pointwise step that is inlined
 
     @property
     def loops(self) -> bool:
@@ -137,10 +139,16 @@ def of_inductor(bare: Match, layouts: Layouts) -> Work | None:
     plain = of_plain_reduction(reduction)
     if reduction.channels > 1 and not reduction.along_memory:  # a program reads a few channels of each pixel
         return Work(1 + 2 * reduction.is_long, 10 * reduction.elements, apart=True)
-    if bare.op in ("rms_norm", "normalize", "global_response_norm") or "pool" in bare.op or not plain.loops:
+    if bare.op in ("rms_norm", "normalize", "global_response_norm") or "pool" in bare.op:
         return plain
-    # A variance that is taken in a loop is Welford's, at a division for each element.
-    return plain._replace(least=(3.4 if plain.apart else 5.5) * reduction.elements)
+    rows = reduction.elements // max(reduction.length, 1)
+    if not plain.loops:
+        return plain._replace(least=_EACH_ROW * rows * reduction.along_memory)
+    # A variance that is taken in a loop is Welford's, at a division for each element. That leaves no issue slot free.
+    if plain.apart:
+        return plain._replace(least=3.4 * reduction.elements)
+    lanes = rows * math.ceil(reduction.length / _WITHOUT_LOOP) * _WITHOUT_LOOP
+    return plain._replace(least=5.5 * lanes, each_step=0.3 * lanes)
 
 
 def of_ours(match: Match, layouts: Layouts) -> Work:

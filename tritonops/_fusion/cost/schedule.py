@@ -40,6 +40,7 @@ class _Kernel:
     def cost(self, needed: set[Node]) -> float:
         moved = sum(self.loads.values()) + sum(size for node, size in self.stores.items() if node in needed)
         arithmetic = self.work.least + self.elements * sum(self.efforts.values())
+        arithmetic += self.work.each_step * len(self.efforts)
         return self.work.launches * kernels.LAUNCH + max(moved, arithmetic)
 
 
@@ -109,7 +110,9 @@ class Schedule:
             loads = dict.fromkeys(loads, 0)
         elif any(self._graph[operand].elements > step.elements for operand in step.inputs):  # a slice
             loads = {source: min(size, step.bytes) for source, size in loads.items()}
-        self._expressions[node] = _Expression(loads, efforts | {node: step.effort} if step.effort else efforts)
+        self._expressions[node] = _Expression(
+            loads, efforts | {node: step.effort} if step.kind is Kind.POINTWISE else efforts
+        )
 
     def _wait_for_shuffled(self, join: Step) -> None:
         """Parts of one stored tensor are read at other places than they were written, and so by a later kernel.
@@ -162,6 +165,7 @@ class Schedule:
                 peer.loads |= {source: size for source, size in loads.items() if source not in peer.stores}
                 peer.efforts |= efforts
                 peer.stores |= stores
-                peer.work = Work(least=peer.work.least + work.least, length=peer.work.length or work.length)
+                least, each_step = peer.work.least + work.least, peer.work.each_step or work.each_step
+                peer.work = Work(least=least, length=peer.work.length or work.length, each_step=each_step)
                 return
         peers.append(_Kernel(elements, dict(loads), dict(efforts), stores, work, reduces))

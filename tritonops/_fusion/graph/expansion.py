@@ -21,8 +21,7 @@ from .metadata import Derived, Operand, accumulating, is_float_tensor, is_tensor
 from .strides import Strides
 
 _GATING = ("gate_activation", "gate_first", "group_size")
-_OF_SOME_NORMS = ("weight_offset", "post_scale", "uncentred")
-_FUSIONS = frozenset({*Fused.__annotations__, *PoolSteps.__annotations__, *_OF_SOME_NORMS, *_GATING})
+_FUSIONS = frozenset({*Fused.__annotations__, *PoolSteps.__annotations__, "weight_offset", "uncentred", *_GATING})
 _OVERFLOWING = ("lp_pool", "local_response_norm", "global_response_norm", "normalize", "gated_rms_norm")
 _ONLY_IN_PYTHON = ("normalize", "local_response_norm", "lp_pool1d", "lp_pool2d", "lp_pool3d")
 _EXPANDABLE = frozenset({*calls.NORMS, *calls.POOLS, "channel_layer_norm", "global_response_norm", "gated_rms_norm"})
@@ -56,7 +55,7 @@ def expand(graph: Graph, strides: Strides, skip: Collection[str], only_aten: boo
 
 def _working_dtype(op: str, arguments: Arguments, dtype: torch.dtype, sum_dtype: torch.dtype) -> torch.dtype:
     """torch wants one dtype for all operands. It is half precision only where that rounds no more than our op does."""
-    steps = {name for name in (*OPERANDS, *PRE_STATISTICS) if arguments.get(name) is not None}
+    steps = {name for name in (*OPERANDS, *PRE_STATISTICS, "post_scale") if arguments.get(name) is not None}
     steps -= {"pre_add"} if "return_sum" in arguments else set()  # a norm rounds its sum too
     has_arithmetic = bool(steps) or bool(arguments.get("weight_offset")) or op.startswith(_OVERFLOWING)
     if not has_arithmetic and all(value(item).dtype == dtype for item in arguments.values() if is_tensor(item)):
@@ -82,6 +81,7 @@ def _in_torch(
     if (var := a.get("pre_var")) is not None:
         a["pre_mul"] = _affine(derive(aten.rsqrt.default, _affine(var, None, a["pre_eps"])), a["pre_mul"], None)
     s = _affine(_affine(a["input"], None, a.get("pre_bias")), a.get("pre_mul"), a.get("pre_add"))
+    s = _affine(s, None, a.get("pre_add_bias"))
     total = cast(s, sum_dtype) if s is not a["input"] and "return_sum" in a else s
     a["input"] = _activated(cast(total, wide), a.get("pre_activation"))
     if a.get("weight_offset"):

@@ -19,7 +19,7 @@ from ..graph.derived import derive, parts
 from ..graph.metadata import Derived, Operand, is_number, results, unfit, value
 
 # In the order in which the kernels apply them, going outwards from the op.
-_PROLOGUE = ("pre_activation", "pre_add", "pre_mul", "pre_var", "pre_mean", "pre_bias")
+_PROLOGUE = ("pre_activation", "pre_add_bias", "pre_add", "pre_mul", "pre_var", "pre_mean", "pre_bias")
 _EPILOGUE = ("weight", "bias", "post_scale", "post_mul", "post_add", "activation")
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.fx import Node
 
 from ..graph import calls
-from ..graph.derived import aten, cast, derive, permuted
+from ..graph.derived import aten, derive, permuted
 from ..graph.effects import effects_of
-from ..graph.metadata import Derived, Operand, Size, accumulating, holds, is_float_tensor, same_sizes, value
+from ..graph.metadata import Derived, Operand, Size, holds, is_float_tensor, same_sizes, value
 from .match import Match
 
 _RESHAPES = ("getitem", "slice", "unsqueeze", "view", "reshape")
@@ -42,14 +42,13 @@ def given_with_offset(match: Match, name: str, operand: Any) -> Match:
     return match.having(**{name: _shaped_like(match.arguments[name], operand)})
 
 
-def unconverted(match: Match) -> Match:
-    """With the input as it was before `float()` or `contiguous()`: the kernels widen, and read any layout."""
+def unconverted(match: Match) -> Iterator[Match]:
+    """With the input as it was before each `float()` or `contiguous()`: the kernels widen, and read any layout."""
     while isinstance(node := match.input, Node):
         source = node.args[0] if calls.name_of(node) == "contiguous" else calls.widened(node)
         if source is None:
-            break
-        match = match.having(node, input=source)
-    return match
+            return
+        yield (match := match.having(node, input=source))
 
 
 def unrounded(match: Match) -> Match:
@@ -67,12 +66,6 @@ def behind_permutation(match: Match, x: Any) -> tuple[Match, Any, Callable[[Oper
     else:
         return match, x, lambda item: item
     return match, x.args[0], lambda item: permuted(item, order)
-
-
-def combined(target: Callable[..., Any], match: Match, a: Operand | None, b: Operand) -> Operand:
-    """The sum or product of two small operands, in the precision of the kernels. The first may be missing."""
-    dtype = accumulating(match.input)
-    return b if a is None else derive(target, cast(a, dtype), cast(b, dtype))
 
 
 def _is_one(n: Size) -> bool:

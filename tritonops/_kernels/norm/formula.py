@@ -27,9 +27,9 @@ Scale = Literal["rsqrt", "sqrt_plus", "norm", "response", "none"]
 class Formula:
     """`activation(((s - mean) * rstd * weight + bias) * post_scale * post_mul + post_add)`, and then a `last_step`.
 
-    `s` is `pre_activation((x + pre_bias) * pre_mul + pre_add)`. In front of a global pool, a batch norm's `pre_mean`
-    and `pre_var` join the first two operands. Each reduction has two statistics, which all kernels name after a layer
-    norm's: `mean`, which is subtracted, and `var`, the `fold` of a `measure` of each element.
+    `s` is `pre_activation((x + pre_bias) * pre_mul + pre_add + pre_add_bias)`. In front of a global pool, a batch
+    norm's `pre_mean` and `pre_var` join the first two operands. Each reduction has two statistics, which all kernels
+    name after a layer norm's: `mean`, which is subtracted, and `var`, the `fold` of a `measure` of each element.
 
     | measure   | `mean`      | measure of an element |
     |-----------|-------------|-----------------------|
@@ -123,6 +123,7 @@ def load_inputs(tensors: Operands, tiling: Tiling, tiles: tl.tuple, LAST_USE: tl
             load(tensors.pre_bias, tiling.strides.pre_bias, tiling, tiles[k]),
             load(tensors.pre_mul, tiling.strides.pre_mul, tiling, tiles[k]),
             load(tensors.pre_add, tiling.strides.pre_add, tiling, tiles[k]),
+            load(tensors.pre_add_bias, tiling.strides.pre_add_bias, tiling, tiles[k]),
             load(tensors.pre_mean, tiling.strides.pre_mean, tiling, tiles[k]),
             load(tensors.pre_var, tiling.strides.pre_var, tiling, tiles[k]),
         )
@@ -143,7 +144,7 @@ def load_parameters(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters
 
 @triton.jit
 def prologue(tensors: Operands, tiling: Tiling, formula: FormulaArgs, inputs: Inputs) -> tl.tensor:
-    x, pre_bias, pre_mul, pre_add, pre_mean, pre_var = [tl.cast(operand, formula.DTYPE) for operand in inputs]
+    x, pre_bias, pre_mul, pre_add, pre_add_bias, pre_mean, pre_var = [tl.cast(each, formula.DTYPE) for each in inputs]
     if tensors.pre_mean is not None:
         x += pre_bias - pre_mean
     elif tensors.pre_bias is not None:
@@ -155,6 +156,8 @@ def prologue(tensors: Operands, tiling: Tiling, formula: FormulaArgs, inputs: In
         x *= activate(pre_mul, formula.gate_activation)
     if tensors.pre_add is not None:
         x += pre_add
+    if tensors.pre_add_bias is not None:
+        x += pre_add_bias
     x = activate(x, formula.pre_activation)
     if formula.SUM_DTYPE is not None:
         x = x.to(formula.SUM_DTYPE).to(formula.DTYPE)

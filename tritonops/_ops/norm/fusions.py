@@ -73,7 +73,7 @@ class Fusions:
         self.input, self._given = input, given
         self._tensors: dict[str, Tensor] = {name: t for name in OPERANDS if isinstance(t := given.get(name), Tensor)}
         self._has_sum = bool(given.get("return_sum")) or given.get("sum_out") is not None
-        self._offset = given.get("post_mul_offset", 0.0)
+        self._offset, self._scale = given.get("post_mul_offset", 0.0), given.get("post_scale")
         require_floats(input=input)
         require_broadcast(input.shape, **self._tensors)
         parse_activation(given.get("activation"))
@@ -95,8 +95,8 @@ class Fusions:
         return {role: views[name].expand(views["input"].shape) for role, name in names.items() if name in views}
 
     def formula(self, formula: Formula) -> Formula:
-        activation = self._given.get("activation")
-        return replace(formula, factor=self._offset or None, activation=activation, sum_dtype=self.dtype)
+        formula = replace(formula, post_scale=self._scale, factor=self._offset or None)
+        return replace(formula, activation=self._given.get("activation"), sum_dtype=self.dtype)
 
     def call(
         self, result: Result, lower: Callable[[Views], Problem], norm: Callable[[Tensor], Tensor],
@@ -107,7 +107,8 @@ class Fusions:
             if self._offset:
                 tensors["post_mul"] = tensors["post_mul"] + self._offset
             s = take_steps(self.input.to(dtype), PROLOGUE, tensors).to(self.dtype).to(dtype)
-            y = activate(take_steps(norm(s), EPILOGUE, tensors), self._given.get("activation"))
+            y = norm(s) if self._scale is None else norm(s) * self._scale
+            y = activate(take_steps(y, EPILOGUE, tensors), self._given.get("activation"))
             return [y, s][: 1 + self._has_sum]
 
         results = [result._replace(dtype=self.dtype)] * (1 + self._has_sum)

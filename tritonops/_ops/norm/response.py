@@ -64,20 +64,13 @@ def global_response_norm(
     return Call([formatted_like(input)], lower, compute)
 
 
-class ScaledSteps(Steps, total=False):
-    post_scale: float | None
-
-
 @operator(Facts("other norms", over("dim"), autocast=autocast_to_float32))
 def normalize(
     input: Tensor, p: float = 2.0, dim: Ints | None = 1, eps: float = 1e-12, out: Tensor | None = None,
-    **keywords: Unpack[ScaledSteps],
+    **keywords: Unpack[Steps],
 ) -> Call:  # fmt: skip
-    """`torch.nn.functional.normalize`, with fusions: `input / max(norm, eps)`, the norm in float32 or wider.
-
-    `post_scale` is a number that multiplies the quotient, before `post_mul` does.
-    """
-    fused, scale = Fusions(input, keywords), keywords.get("post_scale")
+    """`torch.nn.functional.normalize`, with fusions: `input / max(norm, eps)`, the norm in float32 or wider."""
+    fused = Fusions(input, keywords)
     dims = dimensions("dim", dim, input.dim())
     if (p < 0 or p == math.inf) and any(input.shape[d] == 0 for d in dims):
         raise RuntimeError(f"p={p} has no value over an empty dim, and input has shape {tuple(input.shape)}")
@@ -87,10 +80,7 @@ def normalize(
         formula = Formula(measure, "max" if math.isinf(p) else "sum", "norm", eps, p if measure == "power" else None)
         # An embedding's width belongs to the model; a signal's length does not.
         fixed = dims if input.dim() == 2 else model_dims(input)
-        return reduction(fused.operands(views), fused.formula(replace(formula, post_scale=scale)), dims, fixed)
+        return reduction(fused.operands(views), fused.formula(formula), dims, fixed)
 
-    def norm(s: Tensor) -> Tensor:
-        y = F.normalize(s, p, dims or None, eps)  # type: ignore[arg-type]
-        return y if scale is None else y * scale
-
-    return replace(fused.call(formatted_like(input), lower, norm), in_place=OPERANDS)
+    call = fused.call(formatted_like(input), lower, lambda s: F.normalize(s, p, dims or None, eps))  # type: ignore[arg-type]
+    return replace(call, in_place=OPERANDS)

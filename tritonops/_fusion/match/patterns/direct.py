@@ -76,7 +76,7 @@ def as_they_lie(bare: Match) -> Iterator[Match]:
             match = give(match, name, parameter)
     if match.members != bare.members:
         yield match
-    plain = operands.unconverted(match)
+    *_, plain = match, *operands.unconverted(match)
     # A norm rounds the sum of its prologue to the dtype of its terms, which must then stay as it was.
     rounds = bare.has_prologue and "return_sum" in bare.arguments
     if plain is not match and not (rounds and plain.stream_dtype != bare.stream_dtype):

@@ -14,7 +14,6 @@ from torch.fx import Node
 
 from ...graph import calls
 from ...graph.biases import is_bias
-from ...graph.derived import aten
 from ...graph.metadata import is_float_tensor, is_small, same_shape, value
 from .. import operands
 from ..match import Match
@@ -41,8 +40,7 @@ def activation(match: Match) -> Iterator[Match]:
 def as_loaded(match: Match) -> Iterator[Match]:
     """`match`, and the same less the conversions of its input. A pool's result has the dtype of its input."""
     yield match
-    if (plain := operands.unconverted(match)) is not match:
-        yield plain
+    yield from operands.unconverted(match)
 
 
 @grows(Stage.PROLOGUE)
@@ -93,29 +91,27 @@ def _scaled(match: Match) -> Iterator[Match]:
 def _biased(match: Match) -> Iterator[Match]:
     if not match.takes("pre_bias"):
         return
-    may_move_a_bias = match.arguments.get("pre_mul") is None
-    if (unbiased := _without_bias(match, "input")) is not None:
+    may_move_a_bias = match.arguments.get("pre_mul") is None and "pre_add_bias" in match.arguments
+    if (unbiased := _without_bias(match, "input", "pre_bias")) is not None:
         may_move_a_bias &= _is_convolutions(match, "input")
         yield (match := unbiased)
-    # Both terms of a residual sum may come from convolutions. A convolution promises no order for its sum, so their
-    # biases may be added to each other first. No other term may change its place.
-    if may_move_a_bias and _is_convolutions(match, "pre_add") and (unbiased := _without_bias(match, "pre_add")):
-        yield unbiased
+    # Both terms of a residual sum may come from convolutions. A convolution promises no order for its sum, so the
+    # second one's bias may be added last. No other term may change its place.
+    if may_move_a_bias and match.arguments["pre_add_bias"] is None and _is_convolutions(match, "pre_add"):
+        yield from filter(None, [_without_bias(match, "pre_add", "pre_add_bias")])
 
 
 def _is_convolutions(match: Match, name: str) -> bool:
     return is_bias(operands.behind_permutation(match, match.arguments.get(name))[1])
 
 
-def _without_bias(match: Match, name: str) -> Match | None:
+def _without_bias(match: Match, name: str, bias_name: str) -> Match | None:
     match, total, alike = operands.behind_permutation(match, match.arguments.get(name))
     main, bias = next(((a, b) for a, b in _splits(total, "add") if is_small(b, a)), (None, None))
     if main is None or value(main).dtype != value(total).dtype:
         return None
-    earlier = match.arguments["pre_bias"]
-    match = operands.given(match.having(total) if is_bias(total) else match.before(total, "add"), "pre_bias", bias)
-    both = operands.combined(aten.add.Tensor, match, earlier, alike(match.arguments["pre_bias"]))
-    return match.having(pre_bias=both, **{name: alike(main)})
+    match = operands.given(match.having(total) if is_bias(total) else match.before(total, "add"), bias_name, bias)
+    return match.having(**{name: alike(main), bias_name: alike(match.arguments[bias_name])})
 
 
 def _summing_to(match: Match, dtype: torch.dtype) -> Match | None:
