@@ -270,3 +270,21 @@ def test_all_is_taken_where_nothing_fuses_afterwards_or_bits_must_not_vary():
     with tritonops.batch_invariant():
         torch.compile(rms, backend=backend)(torch.ones(2, 8, device=DEVICE))
     assert [entry.kind for entry in backend.report.swapped] == ["rms_norm"]
+
+
+def test_short_rows_are_taken_and_usual_ones_left():
+    def norm(x):
+        return F.layer_norm(x, x.shape[-1:])
+
+    assert decide(norm, empty(100000, 80)) == (["layer_norm"], [])
+    assert decide(norm, empty(25000, 160)) == ([], [AS_FAST])
+
+
+def test_wans_gated_sum_and_modulated_norm_are_taken():
+    def block(x, attended, table, embedding, weight):
+        shift, scale, gate = (table + embedding.float()).chunk(3, 1)
+        x = (x.float() + attended * gate).type_as(x)
+        return x, F.linear((F.layer_norm(x.float(), (1536,)) * (1 + scale) + shift).type_as(x), weight)
+
+    rows, tables = [empty(1, 4680, 1536) for _ in "xy"], [empty(1, 3, 1536) for _ in "te"]
+    assert decide(block, *rows, *tables, empty(8, 1536))[0] == ["mul + add + layer_norm + mul + add"]

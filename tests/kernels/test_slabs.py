@@ -103,3 +103,12 @@ def test_tickets_across_streams_and_replays():
 )
 def test_many_tiny_samples_are_not_split(subject):
     assert subject.request(TARGETS["h100"]).choice().config.algorithm == "resident"
+
+
+@pytest.mark.parametrize("shape", [(32, 80, 112, 112), (64, 64, 112, 112), (128, 160, 56, 56)])
+def test_a_response_norm_of_few_channels_reads_memory_once(shape):
+    def algorithm(**steps):
+        request = call("global_response_norm", meta(*shape, last=True), **steps).request(TARGETS["h100"])
+        return request.candidates()[0].algorithm
+
+    assert (algorithm(), algorithm(pre_activation="gelu")) == ("slabs", "split")

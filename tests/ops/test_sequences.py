@@ -28,6 +28,11 @@ def test_the_gpu_is_kept_busy_in_one_launch_or_two(batch, tokens, launches):
         assert len(planned) == launches and planned[0].programs >= 128
 
 
+def test_one_long_sequence_is_shared_out_by_columns():
+    x = torch.empty(1, 8192, 4096, dtype=torch.bfloat16, device="meta")
+    assert [launch.programs for launch in call("sequence_pool", x).request().schedule().launches] == [128]
+
+
 def test_the_module_gives_sentence_transformers_result_and_trains():
     pool, x = tritonops.nn.SequencePool(dimensions=16, normalize=True), randn(3, 5, 24)
     mask = (torch.arange(5, device=DEVICE) < offsets(5, 1, 3)[:, None]).long()

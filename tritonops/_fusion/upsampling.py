@@ -42,6 +42,7 @@ def transpose_before_upsampling(graph: Graph, strides: Strides, is_gpu: Callable
             stored = derive(aten.as_strided.default, pixels, list(value(pixels).shape), list(value(pixels).stride()))
             with graph.inserting_before(node):
                 node.update_arg(0, old := emit(derive(aten.alias.default, given), given, {}))
+                strides.stands_for(given, old)
                 strides.replace(old, emit(cast(stored, value(given).dtype), given, {}))
             graph.erase_node(old)
 

@@ -20,7 +20,8 @@ from .layout import Layout
 from .statistics import Parts, load_parts, merge_parts
 from .tiles import Operands, Tile, Tiling, offset_of
 
-_SHARE = 4  # elements of the input that a program must have for each partial result that it merges
+SHARE = 4  # elements of the input that a program should have for each partial result that it merges
+LEAST_SHARE = 3  # the same, where slabs depend on the merge and would save a whole read
 _ALWAYS = 256  # partial results that any program can merge
 
 
@@ -31,7 +32,7 @@ class Merge(NamedTuple):
     WRAPS: Constant  # whether a tile's columns can come to the first of those again
 
 
-def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
+def plan(layout: Layout, formula: Formula, parts: Parts, share: int) -> Merge | None:
     """None where a launch of its own merges for less."""
     strides, groups, wraps = layout.strides.partial_var, 0, False
     along = None
@@ -53,7 +54,7 @@ def plan(layout: Layout, formula: Formula, parts: Parts) -> Merge | None:
             return None
         reductions += ceil_pow2(formula.channels) // 4  # these are only added up
     elements = min(layout.block_rows * layout.stack, example(extent(layout.rows))) * layout.block_cols
-    if reductions * parts.BLOCK.value > (max(_ALWAYS, elements // _SHARE) if reductions > 1 else _ALWAYS):
+    if reductions * parts.BLOCK.value > (max(_ALWAYS, elements // share) if reductions > 1 else _ALWAYS):
         return None
     return Merge(
         parts, number(along.size, along.fixed) if along else number(0), **constants(GROUPS=groups, WRAPS=wraps)

@@ -90,14 +90,14 @@ class TwoPasses:
         fitting = int((config["kilobytes"] << 10) / (int(self.second_pass_bytes) * together / count) + 0.25) * together
         return fitting if fitting < count else 0
 
-    def passes(self, config: Config, schedule: Schedule) -> Passes:
-        space = self.space
+    def passes(self, config: Config, schedule: Schedule, share: int | None = None) -> Passes:
+        space, share = self.space, share or (merged.LEAST_SHARE if config.algorithm == "slabs" else merged.SHARE)
         if config.algorithm == "split" and self._stores_sum_early:
             space = space.adding("early_sum", space.views["sum"], [dim.strides["sum"] for dim in space.dims])
         partials = moments.Partials.of(space, self.formula, _split_of(config), schedule, self.slabs(config))
         applying = _second_pass(partials.space, apply_tile_of(config))
         may_merge = config["fuse"] and partials.space.views.keys().isdisjoint(STATISTICS)
-        merge = merged.plan(applying, self.formula, partials.parts) if may_merge else None
+        merge = merged.plan(applying, self.formula, partials.parts, share) if may_merge else None
         if merge and merge.GROUPS.value:
             applying = _second_pass(self._with_statistics(partials.space, schedule), apply_tile_of(config))
         return Passes(partials, applying, merge)

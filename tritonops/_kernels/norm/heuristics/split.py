@@ -9,7 +9,7 @@ from ...._core.geometry import powers_of_two
 from ...._core.schedule import Config, Schedule
 from ...._core.target import Target
 from ...common.space import Space, wasted
-from .. import moments
+from .. import merged, moments
 from ..split import TwoPasses, apply_tile_of, with_apply_tile
 from ..tiles import INPUTS
 from . import apply
@@ -24,6 +24,7 @@ _LEAST_VECTORS, _LINE_VECTORS = 4, 8  # of channels in a tile: two sectors, and 
 _REUSED = 0.6  # of L2: how much may pass through it before a line is gone, since lines are held in both its halves
 _LAUNCH_BYTES = 6 << 20  # that memory could have moved in the gap between two launches
 _SMALL = 5 * _LAUNCH_BYTES  # an input up to which a launch saved is worth a first pass with fewer programs
+_COSTLY = ("gelu", "gelu_tanh")  # in a prologue, where both passes wait for instructions and not for memory
 _SLABS_IN_FLIGHT = 4  # where all run in one launch
 _SEARCHED_SLABS = ((0.6, False), (0.4, False), (0.15, True), (0.08, True))  # shares of L2, and whether in one launch
 
@@ -45,6 +46,8 @@ class Split:
         missed = 1 - reused / (passes.read_bytes + passes.second_pass_bytes)  # by a plain split's second read, in L2
         saved = passes.reread_bytes * missed
         if "y" not in self._space.views or saved < _LAUNCH_BYTES:
+            return None
+        if passes.formula.pre_activation in _COSTLY:
             return None
         if target.single_pass:
             return self._slabbed(reused // _SLABS_IN_FLIGHT, tickets=True)
@@ -98,12 +101,12 @@ class Split:
         stages = min(_STAGES, 1 + (self.target.shared_memory - _EXCHANGE_BYTES) // stage_bytes)
         return vars(moments.Split(rows, cols, warps, waves, stages))
 
-    def _merging(self, usual: Config) -> Config | None:
+    def _merging(self, usual: Config, share: int = merged.SHARE) -> Config | None:
         """The configuration nearest to `usual` that merges in its second pass. Fewer waves leave less to merge."""
         for waves in (usual["waves"], 2, 1):
             for tile in (apply_tile_of(usual), *apply.merging(self._applied)):
                 config = with_apply_tile(usual.but(waves=waves), tile)
-                passes = self.passes.passes(config, Schedule(self.target))
+                passes = self.passes.passes(config, Schedule(self.target), share)
                 if passes.merge and config.algorithm == "split":
                     return config
                 # Both passes of a slab run in one kernel, and so with the same warps.
@@ -116,4 +119,5 @@ class Split:
         if self.passes.second_pass_bytes <= max(nbytes, _REUSED * self.target.l2_bytes):
             return None
         knobs = dict(self._usual().knobs) | {"kilobytes": max(1, nbytes >> 10), "tickets": int(tickets)}
-        return self._merging(Config.of("slabs", **knobs))
+        slabbed = Config.of("slabs", **knobs)
+        return self._merging(slabbed) or self._merging(slabbed, merged.LEAST_SHARE)
