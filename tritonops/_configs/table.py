@@ -78,10 +78,10 @@ class Table:
 def _entry_to_json(entry: Entry) -> dict[str, Any]:
     return {
         "name": entry.name,
-        "call": entry.key.call,
-        "fixed": entry.key.fixed,
-        "free": entry.key.free,
-        "algorithm": entry.config.algorithm,
+        "call": entry.key.call,  # the call in words; with the next two, the key
+        "fixed": entry.key.fixed,  # the model's sizes
+        "free": entry.key.free,  # the other sizes, as measured
+        "algorithm": entry.config.algorithm,  # with its knobs, the winner
         "knobs": dict(entry.config.knobs),
         "us": entry.microseconds,
         "heuristic_us": entry.heuristic_microseconds,
