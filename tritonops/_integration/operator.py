@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, cast
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from .._compat.dispatch import (
@@ -65,7 +65,7 @@ class Operator:
         run = self._run
 
         def function(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or dispatch_modes() or is_function_mode_enabled() or is_jit_tracing():
+            if is_dynamo_compiling() or dispatch_modes() or is_function_mode_enabled() or is_jit_tracing():
                 return self._dispatch(args, kwargs)
             if has_dual_level():
                 self._refuse_tangents((*args, *kwargs.values()))
@@ -116,12 +116,17 @@ class Operator:
         `mode` is the autocast state, or `Dispatched` where the dispatcher has dealt with that and with gradients.
         With `look_up` nothing runs, and the result is the cached runner or None.
         """
-        key: list[Any] = [self, mode, is_batch_invariant(), self._settings and self._settings(), *kwargs]
-        tensors, addresses = [], []
+        key: list[Any] = [self, mode, is_batch_invariant(), self._settings and self._settings()]
+        tensors, addresses, values = [], [], args
+        if kwargs:
+            key += kwargs
+            values = (*args, *kwargs.values())
         try:
-            for value in (*args, *kwargs.values()) if kwargs else args:
+            for value in values:
                 kind = type(value)
-                if kind is Tensor or kind is Parameter:
+                if kind is int or value is None:
+                    key.append(value)
+                elif kind is Tensor or kind is Parameter:
                     if (recording and value.requires_grad) or value.is_neg():
                         runner = None
                         break
@@ -131,12 +136,10 @@ class Operator:
                     key += (value.shape, value.stride(), value.dtype, place, address & 15)
                     tensors.append(value)
                     addresses.append(address)
-                elif kind is int or value is None:
-                    key.append(value)
+                elif (kind is tuple or kind is list) and len(value) == 1 and type(value[0]) is int:
+                    key += (tuple, value[0])
                 elif kind in _PLAIN or (kind is float and value == value != 0):
                     key += (kind, value)  # 2 and 2.0 are equal keys, but not equally valid arguments
-                elif (kind is list or kind is tuple) and len(value) == 1 and type(value[0]) is int:
-                    key += (tuple, value[0])
                 else:
                     key.append(_frozen(value))
             else:
@@ -198,7 +201,7 @@ class Operator:
         if type(arguments[self.definition.names[0]]).__name__ == "DTensor":
             _register_sharding()
         self.definition.apply_autocast(arguments)
-        if not torch.compiler.is_dynamo_compiling() and not is_jit_tracing():
+        if not is_dynamo_compiling() and not is_jit_tracing():
             self.definition.validate(arguments)  # the schema's own type errors would name neither cause nor value
         written = [output.into for output in self.definition.outputs if output.destination(arguments)]
         if written and is_grad_enabled():
