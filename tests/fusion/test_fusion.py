@@ -40,7 +40,7 @@ def renamed_after_mutation(x, r):
 
 def residual_stream(x, r):
     s = x + r
-    return ln(s) * 2 + s
+    return ln(s).cos() + s
 
 
 def private_sum(x, r):
