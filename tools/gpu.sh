@@ -84,7 +84,7 @@ if [[ $what == keep ]]; then
   exit
 elif [[ $rehearse ]]; then
   export CUDA_VISIBLE_DEVICES=
-elif ! command -v nvidia-smi rocm-smi >/dev/null; then
+elif ! command -v nvidia-smi rocm-smi >/dev/null && ! "$python" -c 'import torch; torch.cuda.init()' 2>/dev/null; then
   echo "tools/gpu.sh: this machine has no GPU driver. Use --rehearse to try the stages without one." >&2
   exit 2
 fi

@@ -91,8 +91,8 @@ def test_a_norm_takes_fused_operands_in_inference_and_training(name):
     x = x[0] if name == "InstanceNorm1d" else x  # unbatched
     operands = {key: torch.randn_like(x) for key in ("pre_bias", "pre_mul", "pre_add", "post_mul", "post_add")}
     a, b, c, d, e = (operand.requires_grad_() for operand in operands.values())
-    want = F.silu(theirs(s := (x + a) * b + c) * (1 + d) + e), s
-    options = operands | {"post_mul_offset": 1.0, "return_sum": True}
+    want = F.silu(theirs(s := (x + a) * b + c + x) * 0.5 * (1 + d) + e), s
+    options = operands | {"pre_add_bias": x, "post_scale": 0.5, "post_mul_offset": 1.0, "return_sum": True}
     assert set(inspect.signature(ours.forward).parameters) == {"input", *options}
     with torch.no_grad(), calls() as seen:
         agree(ours(x, **options), want)
@@ -108,8 +108,8 @@ def test_a_pool_takes_fused_operands(recording):
     x, scale = torch.randn(2, 3, 4, 6, device=DEVICE), torch.randn(3, 1, 1, device=DEVICE, requires_grad=True)
     pool = tritonops.nn.MaxPool2d(2, return_indices=True, activation="sigmoid")
     with torch.set_grad_enabled(recording), calls() as seen:
-        got = pool(x, pre_mul=scale, pre_add=x, pre_activation="tanh")
-    values, indices = F.max_pool2d((x * scale + x).tanh(), 2, return_indices=True)
+        got = pool(x, pre_mean=x / 2, pre_var=x.abs(), pre_eps=1.0, pre_mul=scale, pre_add=x, pre_activation="tanh")
+    values, indices = F.max_pool2d((x / 2 / (x.abs() + 1).sqrt() * scale + x).tanh(), 2, return_indices=True)
     agree(got, (values.sigmoid(), indices))
     assert got[0].requires_grad == recording and len(seen) == (not recording)
 

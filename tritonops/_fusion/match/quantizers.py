@@ -51,6 +51,8 @@ class Quantizer(NamedTuple):
 def find(y: Node) -> Quantizer | None:
     if not is_float_tensor(y) or value(y).dim() == 0 or (peak := _peak(y)) is None:
         return None
+    if value(y).dtype == torch.float64:  # the ops' scales have only float32's digits
+        return None
     width, block = (constant(value(x).shape[-1]) for x in (y, peak.args[0]))
     if not width or not block or width % block != 0:
         return None
