@@ -154,6 +154,7 @@ def test_a_layout_does_not_show_through_aliasing(norm):
         (lambda x: F.max_pool2d(x, 2).relu(), ["max_pool2d + relu"]),
         (lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1), ["rms_norm"]),
         (lambda x: F.max_pool2d(F.rms_norm(x, (6,)), 2), ["rms_norm", "max_pool2d"]),
+        (lambda x: F.pad(F.adaptive_avg_pool2d(F.max_pool2d(x, 1), 1), (1, 1)), ["max_pool2d"]),
         (written_through_flatten(F.instance_norm), ["instance_norm"]),
         (written_through_flatten(lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)), []),
     ],
@@ -165,13 +166,26 @@ def test_an_exported_program_takes_another_layout(function, kinds, example):
     assert found == kinds
 
 
-def test_the_strides_of_single_cells_decide_a_later_layout(fused):
+def test_the_strides_of_single_cells_decide_a_later_layout():
     def function(x):
         pooled = x.mean((2, 3), keepdim=True)
         return F.interpolate(pooled, size=(6, 6)), pooled
 
-    assert fused(function, x := channels_last(randn(*IMAGE))) == ["adaptive_avg_pool2d"]
-    assert through_export(function, [x])[0](x)[1].stride() == function(x)[1].stride()
+    x = channels_last(randn(*IMAGE))
+    assert checker(through_backend)(function, x) == ["adaptive_avg_pool2d"]
+    run, _ = through_export(function, [x])
+    for image in (x, x.contiguous()):
+        assert [y.stride() for y in run(image)] == [y.stride() for y in function(image)]
+
+
+def test_inputs_may_change_their_layout_together():
+    def function(x, r, k):
+        return F.conv2d(torch.cat([F.group_norm(F.instance_norm(x), 2), x, r]), k)
+
+    images, k = [randn(*IMAGE), randn(*IMAGE)], randn(4, 4, 1, 1)
+    run, report = through_export(function, [*images, k])
+    agree(run(*map(channels_last, images), k), function(*map(channels_last, images), k), strides=True)
+    assert len(report.swapped) == 2
 
 
 def test_eagers_layout_counts_where_tracing_gives_another(fused):

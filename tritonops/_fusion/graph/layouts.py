@@ -26,7 +26,7 @@ _ANY_LAYOUT = frozenset({
 })  # fmt: skip
 _STRIDE_READERS = ("stride", "storage_offset", "is_contiguous")  # parts of names, as of `as_strided` and `sym_stride`
 _TRACED_OTHERWISE = ("group_norm", "batch_norm", "max_pool1d")
-_MOST_VARIED = 3  # inputs whose layout is also varied one at a time
+_MOST_VARIED = 3  # inputs whose layout is also varied alone, and along with those of the same shape
 
 Trial = dict[Node, Hashable]  # each node's result, for one layout of the graph's inputs
 
@@ -77,9 +77,13 @@ def trials(graph: Graph, memory: Memory, inputs: Sequence[Node]) -> list[Trial]:
     example = {node: describe(value(node)) for node in inputs if is_float_tensor(node)}
     usual = {node: spec for node, spec in example.items() if isinstance(spec, Spec) and len(spec.shape) > 1}
     contiguous, permuted = ({node: _dense(spec, last) for node, spec in usual.items()} for last in (False, True))
-    singly = [contiguous | {node: permuted[node]} for node in list(usual)[:_MOST_VARIED]]
+    varied = list(usual)[:_MOST_VARIED]
+    groups = [[node] for node in varied] + [
+        [x for x in usual if usual[x].shape == usual[node].shape] for node in varied
+    ]
+    partly = [contiguous | {node: permuted[node] for node in group} for group in groups]
     found: list[Trial] = []
-    for layouts in dict.fromkeys(tuple(each.items()) for each in (usual, contiguous, permuted, *singly)):
+    for layouts in dict.fromkeys(tuple(each.items()) for each in (usual, contiguous, permuted, *partly)):
         trial: Trial = dict(layouts)
         succeeded = [replay(node, trial, memory.effects[node].is_opaque) for node in graph.nodes]
         if all(succeeded) or not found:

@@ -39,6 +39,7 @@ class Strides:
         self._loose: set[Node] = set()
         self._originals: dict[Node, Node] = {}
         self._independent: set[Node] = set()
+        self._single_cells: set[Node] = set()
         self._trials: list[Trial] = []
         self.pinned: set[Node] = set()
         self.varying_joins: set[Node] = set()  # their layout follows the inputs, and no earlier tensor has their shape
@@ -52,7 +53,9 @@ class Strides:
                 if node in self.pinned or layouts.depends_on_layout(node, memory):
                     self.pinned |= {node, *(x for x in node.all_input_nodes if results(x))} - self._independent
             joins = (node for node in graph.nodes if name_of(node) in ("cat", "pad"))
-            self.varying_joins = {node for node in joins if len(set(self._wanted(node))) > 1}
+            self.varying_joins = set(filter(self._varies, joins))
+            self._single_cells = self._single_cells_that_show() - self._independent
+            self.pinned |= self._single_cells
 
     def replace(self, old: Node, new: Node) -> None:
         """Makes the users of `old` use `new`, which has the same values in some layout."""
@@ -141,6 +144,24 @@ class Strides:
     def _wanted(self, node: Node) -> list[tuple[int, ...] | None]:
         return [telling_strides(trial.get(self._originals.get(node, node))) for trial in self._trials]
 
+    def _varies(self, node: Node) -> bool:
+        return len(set(self._wanted(node))) > 1
+
+    def _single_cells_that_show(self) -> set[Node]:
+        """A pad or a resize picks its layout even by the strides of a 1 x 1 image, which no copy can put back.
+
+        They are needed wherever no earlier tensor could be the model for the larger result.
+        """
+        found = set[Node]()
+        for node in reversed(self._graph.nodes):
+            operands = list(filter(is_tensor, node.all_input_nodes))
+            if not operands or not (node in found or self._varies(node)) or any(map(self._varies, operands)):
+                continue
+            models = (x for x in itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS) if same_shape(x, node))
+            if node in found or self._wanted(node) not in map(self._wanted, models):
+                found.update(operands)
+        return found
+
     def _agreement(self, model: Node, node: Node, trials: list[Trial]) -> int:
         """In how many trials `model` lies as `node` is to. None count unless it does so in the example."""
         found, wanted = [telling_strides(trial.get(model)) for trial in trials], self._wanted(node)
@@ -150,7 +171,7 @@ class Strides:
         """A tensor whose layout follows the inputs as that of `node` did, perhaps itself. None for a fixed layout."""
         wanted = self._wanted(node)
         if len(set(wanted)) < 2:
-            return None
+            return node if node in self._single_cells and 1 in example_sizes(node) else None
         agreement = functools.partial(self._agreement, node=node, trials=trials)
         if agreement(node) == len(wanted):
             return node
@@ -165,7 +186,7 @@ class Strides:
             layouts.replay(node, trial, memory.effects[node].is_opaque)
         lost = set[Node]()
         for node in reversed(self._graph.nodes):
-            if node in seen and len(set(self._wanted(node))) > 1:
+            if node in seen and self._varies(node):
                 model = self._model_for(node, trials)
                 if model is None or self._agreement(model, node, trials) < len(trials):
                     lost.add(node)
