@@ -77,7 +77,11 @@ def tritonops_pool_sequences(tensors: Tensors, pool: Pool) -> None:
     admit_next(pool.DEPENDENT & (tensors.partials is not None))
 
     start, end, count = _find_tokens(tensors, pool, part // splits, part % splits)
-    totals = _reduce_tokens(tensors, pool, part // splits, start, end, count, cols)
+    # Usually padding lies only at the ends, and the loop then needs no mask.
+    if tensors.mask is not None and count < end - start:
+        totals = _reduce_tokens(tensors, pool, part // splits, start, end, cols, HAS_GAPS=True)
+    else:
+        totals = _reduce_tokens(tensors, pool, part // splits, start, end, cols, HAS_GAPS=False)
 
     if tensors.partials is None:
         pooled = [_pooled(totals[k], count, cols[k], pool) for k in pool.each_chunk]
@@ -153,20 +157,19 @@ def _find_tokens(tensors: Tensors, pool: Pool, sequence: tl.tensor, split: tl.te
 
 @triton.jit
 def _reduce_tokens(
-    tensors: Tensors, pool: Pool, sequence: tl.tensor, start: tl.tensor, end: tl.tensor, count: tl.tensor,
-    cols: tl.tuple,
+    tensors: Tensors, pool: Pool, sequence: tl.tensor, start: tl.tensor, end: tl.tensor, cols: tl.tuple,
+    HAS_GAPS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The sum or the maximum of the tokens that count, for each tile of columns."""
     by_sequence, by_token, by_col = [decode(stride, pool.INDEX) for stride in pool.strides.x]
-    has_gaps = count < end - start  # usually not, and the loads of tokens then need not wait for those of the mask
     totals = [tl.full((pool.ROWS, pool.COLS), pool.FILL, pool.DTYPE) for _ in pool.each_chunk]
     for step in range(start, end, pool.ROWS * pool.UNROLL):
         loaded = ()
         for i in tl.static_range(pool.UNROLL):
             token = step + i * pool.ROWS + tl.arange(0, pool.ROWS)[:, None]
             counts = token < end
-            if tensors.mask is not None:
-                counts &= _counts(tensors, pool, sequence, token, counts & has_gaps)
+            if HAS_GAPS:
+                counts &= _counts(tensors, pool, sequence, token, counts)
             row = tensors.x + sequence * by_sequence + token * by_token
             loaded += ([tl.load(row + col * by_col, counts & (col < pool.WIDTH), pool.FILL) for col in cols],)
         issue_loads()

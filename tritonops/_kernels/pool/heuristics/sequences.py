@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...._core.geometry import cdiv, ceil_pow2, clamp, powers_of_two
+from ...._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2, powers_of_two
 from ...._core.schedule import Config, Sizes
 from ...._core.target import Target
 from ...common.space import wasted
@@ -13,7 +13,7 @@ from ..sequences import LOADS, Sequences
 
 _FULL = 7 / 8  # of the multiprocessors, which is enough to draw all of memory's bandwidth
 _MANY_WAVES = 4  # of programs, after which it matters little that the last wave is not full
-_BUSY_WARPS = 32  # on each multiprocessor, which are enough to hide memory's latency
+_BUSY_WARPS = 16  # that a multiprocessor's registers hold; in several programs, one loads while another sums up
 _FEWEST_WARPS, _MOST_WARPS = 4, 16  # 4 fill a multiprocessor's schedulers; 16 still get 128 registers a thread
 _MOST_CHUNKS = 4  # of a program's columns: each has accumulators of its own
 _MOST_WASTE = 1 / 8  # of lanes, beyond the width that wastes least
@@ -33,7 +33,7 @@ class SequencePooling(Sequences):
         is_short = self.length * self.width * self.x.dtype.itemsize <= _SHORT_BYTES
         if is_short or batch >= _MANY_WAVES * multiprocessors or _fills(batch, multiprocessors):
             vectors = self.length * cdiv(self.width, self.x.vector)  # more warps than these keep busy would idle
-            warps = min(cdiv(_BUSY_WARPS * multiprocessors, batch), cdiv(vectors, 32 * LOADS))
+            warps = min(floor_pow2(cdiv(_BUSY_WARPS * multiprocessors, batch)), cdiv(vectors, 32 * LOADS))
             return self._whole_rows(clamp(ceil_pow2(warps), _FEWEST_WARPS, _MOST_WARPS))
         return self._few_long(multiprocessors)
 
