@@ -16,13 +16,16 @@ from tritonops._testing.driver import StandInDriver
 _CALLS, _ROUNDS = 1000, 300
 
 
-class _Stubbed(StandInDriver):
-    def launcher_cls(self, source: Any, metadata: Any) -> Any:
-        return lambda *args: None
+class _Stub:
+    def __init__(self, source: Any, metadata: Any) -> None: ...
+
+    def __call__(self, *args: Any) -> None: ...
 
 
 def main() -> None:
-    driver.set_active(_Stubbed(target.DEFAULT, takes_cpu_tensors=True))
+    stand_in = StandInDriver(target.DEFAULT, takes_cpu_tensors=True)
+    stand_in.launcher_cls = _Stub
+    driver.set_active(stand_in)
     torch.set_num_threads(1)
     x, weight, bias = torch.randn(1, 8), torch.randn(8), torch.randn(8)
     calls = {

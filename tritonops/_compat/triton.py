@@ -25,6 +25,11 @@ def chosen_driver() -> Any:
     return driver._active
 
 
+def can_flatten(kernel: CompiledKernel) -> bool:
+    """Whether its launcher is just an instance of the driver's class, as on NVIDIA and AMD, so that another will do."""
+    return type(kernel.run) is driver.active.launcher_cls
+
+
 def flat_launcher(kernel: CompiledKernel, grid: Sequence[int], types: Sequence[str]) -> Launcher:
     """A launcher for a loaded kernel whose run-time arguments have these types.
 

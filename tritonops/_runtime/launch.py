@@ -16,7 +16,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from .._compat import cuda
-from .._compat.triton import flat_launcher, interpreted_asserts, mend_interpreter
+from .._compat.triton import can_flatten, flat_launcher, interpreted_asserts, mend_interpreter
 from .._core.geometry import View, empty
 from .._core.schedule import Launch, Schedule
 from .._core.target import INTERPRETING
@@ -77,20 +77,20 @@ def _compiled(schedule: Schedule, given: Sequence[str], results: Sequence[View],
     arena = ((schedule.scratch_bytes,), (1,), torch.uint8) if schedule.scratch_bytes else None
     offsets = [offset for _, offset in schedule.scratch]
     numbers: list[int | float] = []
-    kernels, launchers = [], []
+    launchers = []
     with torch.cuda.device(index if device.type == "cuda" else -1):
-        for launch in schedule.launches:
-            kernel, types, places = _loaded(launch), [], []
-            signature = tuple(kernel.src.signature.values())
+        kernels = [_loaded(launch) for launch in schedule.launches]
+        is_flat = all(map(can_flatten, kernels))
+        for launch, kernel in zip(schedule.launches, kernels, strict=True) if is_flat else ():
+            types, places, signature = [], [], tuple(kernel.src.signature.values())
             for kind, value in _run_time_arguments(signature, (launch.tensors, *launch.args)):
                 types.append(kind)
                 places.append(slots.index(value.slot) if isinstance(value, View) else len(slots) + len(numbers))
                 numbers += [] if isinstance(value, View) else [value]
             pick = operator.itemgetter(*places) if places[1:] else operator.itemgetter(slice(places[0], places[0] + 1))
-            kernels.append(kernel)
             launchers.append((flat_launcher(kernel, launch.grid, types), pick))
 
-    def launch_with_hooks(addresses: list[Any], stream: int) -> None:
+    def launch_as_triton_does(addresses: list[Any], stream: int) -> None:
         for launch, kernel in zip(schedule.launches, kernels, strict=True):
             pointers = tuple(view and addresses[slots.index(view.slot)] for view in launch.tensors)
             kernel[launch.grid](pointers, *launch.args, stream=stream)
@@ -113,8 +113,8 @@ def _compiled(schedule: Schedule, given: Sequence[str], results: Sequence[View],
         addresses += numbers
         stream, enter, leave = current_stream(index), _knobs.launch_enter_hook, _knobs.launch_exit_hook
         # Profilers add to Triton's chains of hooks, or put a function of their own in a chain's place.
-        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
-            launch_with_hooks(addresses, stream)
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or not is_flat:
+            launch_as_triton_does(addresses, stream)
         else:
             for launcher, pick in launchers:
                 launcher(stream, pick(addresses))

@@ -22,6 +22,15 @@ class StandInDriver:
         self.target, self.device, self.utils = target, device, self
         self._torch_device = torch.device("cpu" if takes_cpu_tensors else "meta")
         self.launches: list[tuple[Any, ...]] = []
+        launches = self.launches
+
+        class Launcher:
+            def __init__(self, source: Any, metadata: Any) -> None: ...
+
+            def __call__(self, *args: Any) -> None:
+                launches.append(args)
+
+        self.launcher_cls: type = Launcher
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget(self.target.backend, self.target.arch, self.target.warp_size)
@@ -44,6 +53,3 @@ class StandInDriver:
 
     def unload_module(self, module: Any) -> None:
         pass
-
-    def launcher_cls(self, source: Any, metadata: Any) -> Any:
-        return lambda *args: self.launches.append(args)
