@@ -18,7 +18,7 @@ def test_the_import_leaves_out_what_only_tools_need():
 def test_no_other_module_uses_a_private_name():
     root = Path(tritonops.__file__).parent
     private = re.compile(
-        r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\S* import .*\b_[a-zA-Z]"
+        r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]|from (torch|triton)\b\S* import .*\b_[a-zA-Z]"
         r"|\._(parameters|buffers|modules)\b"
     )
     found = [
