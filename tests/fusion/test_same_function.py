@@ -178,6 +178,15 @@ def test_the_strides_of_single_cells_decide_a_later_layout():
         assert [y.stride() for y in run(image)] == [y.stride() for y in function(image)]
 
 
+def test_the_stride_of_a_batch_of_one_decides_a_group_norms_layout(fused):
+    """An attention block leaves such a view."""
+
+    def function(x):
+        return F.group_norm(x.mT.reshape(1, 4, 3, 2), 2).cos()
+
+    assert fused(function, randn(1, 6, 4)) == ["group_norm"]
+
+
 def test_inputs_may_change_their_layout_together():
     def function(x, r, k):
         return F.conv2d(torch.cat([F.group_norm(F.instance_norm(x), 2), x, r]), k)

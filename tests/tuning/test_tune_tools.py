@@ -178,7 +178,7 @@ def triton_keys():
 def test_launches_share_a_compile_only_where_triton_would(monkeypatch):
     with Worker(COMPILING) as worker:
         keys = worker.call(triton_keys, timeout=600)
-    monkeypatch.setattr(Compiler, "_compile", lambda *args: None)
+    monkeypatch.setattr("tritonops._tuning.compiler._compile", lambda *args: None)
     with Compiler(jobs=1) as pool:
         futures = [pool.submit(launch, TARGETS["h100"]) for launch in every_launch()]
     assert len(set(zip(futures, keys, strict=True))) == len(set(futures)) < len(futures)

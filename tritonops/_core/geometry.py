@@ -118,3 +118,13 @@ class View:
             shape=(*self.shape[:dim], outer, inner, *self.shape[dim + 1 :]),
             strides=(*self.strides[:dim], inner * stride, stride, *self.strides[dim + 1 :]),
         )
+
+
+def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """As torch's kernels decide it. Unlike `is_contiguous`, they go by the strides of dims of size 1 too."""
+    extent = 0
+    for d in reversed(channels_last_order(len(shape))):
+        if strides[d] < extent or strides[1] == 0 or (d == 0 and extent == strides[1]):
+            return False
+        extent = strides[d] * shape[d]
+    return True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
-from .._core.geometry import channels_last_order
+from .._core.geometry import channels_last_order, suggests_channels_last
 from .._ops.checks import surely
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -90,17 +90,7 @@ def memory_format(y: Tensor, x: Tensor) -> Tensor:
     """Channels-last if the input is: the rule of most of torch's kernels."""
     if x.is_contiguous() or x.dim() not in _FORMATS:
         return y.contiguous()
-    return channels_last(y, x) if _suggests_channels_last(x) else y.contiguous()
-
-
-def _suggests_channels_last(x: Tensor) -> bool:
-    """As torch's kernels decide it. Unlike `is_contiguous`, they go by the strides of dims of size 1 too."""
-    extent = 0
-    for d in reversed(channels_last_order(x.dim())):
-        if x.stride(d) < extent or x.stride(1) == 0 or (d == 0 and extent == x.stride(1)):
-            return False
-        extent = x.stride(d) * x.shape[d]
-    return True
+    return channels_last(y, x) if suggests_channels_last(x.shape, x.stride()) else y.contiguous()
 
 
 def memory_format_on_cpu(y: Tensor, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch.fx import Graph, Node
 
-from ..._core.geometry import channels_last_order, dense_strides
+from ..._core.geometry import channels_last_order, dense_strides, suggests_channels_last
 from . import calls
 from .calls import name_of
 from .memory import Memory
@@ -117,9 +117,18 @@ def _as_in_eager(node: Node, result: Spec, trial: Trial) -> Spec:
     """On the CPU, each of those ops is channels-last on a channels-last image or volume, and otherwise contiguous."""
     if is_always_contiguous(node):
         return _dense(result, is_channels_last=False)
-    if not is_traced_otherwise(node) or not isinstance(source := trial[calls.argument(node, 0)], Spec):
+    first = calls.argument(node, 0)
+    if not isinstance(first, Node) or not isinstance(source := trial.get(first), Spec):
+        return result
+    if name_of(node) in ("view", "reshape") and 1 in result.shape and value(first).dtype == value(node).dtype:
+        # Fake tensors give dims of size 1 other strides than real ones do. Meta tensors do not.
+        real = torch.empty_strided(source.shape, source.strides, device="meta").reshape(result.shape)
+        return result._replace(strides=real.stride())
+    if not is_traced_otherwise(node):
         return result
     rank = len(source.shape)
+    if name_of(node) == "group_norm":
+        return _dense(result, rank in (4, 5) and suggests_channels_last(source.shape, source.strides))
     lying = [d for d in order_of(source) if source.shape[d] != 1 and source.strides[d] != 0]
     is_channels_last = rank in (4, 5) and lying == [d for d in channels_last_order(rank) if d in lying] != sorted(lying)
     return _dense(result, is_channels_last)
