@@ -35,7 +35,7 @@ def register() -> None:
 
 def _lower(op: CustomOp, overload: Any, *fields: Any) -> Box | tuple[Box, ...] | None:
     arguments = op.arguments(overload, fields)
-    by_rows = op.definition.name.endswith(("layer_norm", "rms_norm")) and op.definition.name != "channel_layer_norm"
+    by_rows = op.definition.facts.by_rows
     tensors = {name: inductor_ir.in_memory(box, by_rows) for name, box in arguments.items() if isinstance(box, Box)}
     destinations = [name for output in op.definition.outputs if (name := output.destination(arguments))]
     device = next(iter(tensors.values())).get_device_or_error()

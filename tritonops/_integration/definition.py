@@ -43,6 +43,9 @@ class Facts:
     results: int = 1  # that it always returns
     traced: Callable[..., Any] | None = None  # takes the arguments and `op`, for effects that no functional op can have
     settings: Callable[[], Hashable] | None = None  # reads the global state that the lowering depends on
+    by_rows: bool = False  # it normalizes the last dims, and its result is contiguous
+    pooled_dims: int = 0  # how many of the last dims its windows lie along
+    costly_in_torch: bool = False  # torch makes several launches for it, which cost the host more than ours at any size
 
 
 class Output(NamedTuple):

@@ -57,6 +57,10 @@ def operator(facts: Facts) -> Callable[[Callable[P, Call]], Callable[P, Any]]:
     return define
 
 
+def facts_of(op: str) -> Facts:
+    return OPERATORS[op].definition.facts
+
+
 class Operator:
     def __init__(self, definition: Definition) -> None:
         self.definition, self._settings = definition, definition.facts.settings

@@ -13,7 +13,3 @@ BY_SAMPLES = Sharding(lambda _, rank: range(1, rank), by_channel=True)
 def over(name: str) -> Sharding:
     """For an op that reduces the dims that this argument names."""
     return Sharding(lambda arguments, rank: dimensions(name, arguments[name], rank))
-
-
-def by_planes(spatial: int) -> Sharding:
-    return Sharding(lambda _, rank: range(rank - spatial, rank), needs_channels=True)

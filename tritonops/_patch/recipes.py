@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from .._compat.modules import attribute
 from .._core.activation import Activation
 from .._core.geometry import channels_last_order
+from .._integration.operator import facts_of
 from .._ops.forwards import FORWARDS, Find
 from . import layouts, tails
 from .confirm import Confirmer, Verdict
@@ -56,11 +57,12 @@ class Stock:
         return not (self.op == "batch_norm" and module.training)
 
     def _batch_dims(self, module: Any, x: Tensor) -> int:
-        if self.op in ("layer_norm", "rms_norm"):
+        if facts_of(self.op).by_rows:
             return x.dim() - len(module.normalized_shape)
         if self.op == "linear":
             return x.dim() - 1
-        return int("pool" not in self.op or x.dim() == int(self.op[-2]) + 2)
+        pooled = facts_of(self.op).pooled_dims
+        return int(not pooled or x.dim() == pooled + 2)
 
     def run(self, find: Find, module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         result = _FORWARDS[self.op](find, module, x, *args, **kwargs)

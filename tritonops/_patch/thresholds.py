@@ -6,6 +6,7 @@ which no launch from Python can match. Ours is the faster once torch's kernel al
 
 from __future__ import annotations
 
+from .._integration.operator import facts_of
 from .recipes import Recipe, Variant
 
 # Estimates, neither timed on a GPU: a patched module's cost to the host, and the traffic that torch's kernels sustain.
@@ -14,9 +15,7 @@ _BYTES_PER_SECOND = 0.8e12
 _BYTES_PER_ELEMENT = 4  # read and written in half precision
 _ELEMENTS = round(_HOST_SECONDS * _BYTES_PER_SECOND / _BYTES_PER_ELEMENT)
 
-# For each of these, torch's module launches several kernels and costs the host more than ours does at any size.
-_COSTLY = ("batch_norm", "group_norm", "instance_norm", "local_response_norm", "lp_pool")
-_COSTLY_CALLS = 4  # the same holds for a forward that spells its norm out in as many calls
+_COSTLY_CALLS = 4  # a forward that spells its norm out in as many calls costs the host more than ours at any size
 # `layers=True` asks for these by name, and the size of an input says little about their time.
 _LAYERS = ("linear", "conv2d")
 
@@ -24,4 +23,4 @@ _LAYERS = ("linear", "conv2d")
 def threshold(recipe: Recipe) -> int:
     """In elements of the input. It is 0 where the kernels take every size."""
     is_spelled_out = isinstance(recipe, Variant) and recipe.calls >= _COSTLY_CALLS
-    return 0 if is_spelled_out or recipe.op.startswith((*_COSTLY, *_LAYERS)) else _ELEMENTS
+    return 0 if is_spelled_out or facts_of(recipe.op).costly_in_torch or recipe.op in _LAYERS else _ELEMENTS

@@ -17,7 +17,7 @@ from .._core.files import cause, is_text, json_lines, read_json, shown, write_at
 from .._core.geometry import View, channels_last_order, dense_strides
 from .._core.quantized import E4M3, FLOAT4, TOPS
 from .._core.target import Target
-from .._integration.operator import OPERATORS
+from .._integration.operator import OPERATORS, facts_of
 from .._runtime.planning import Arguments, Request
 
 SHIPPED = Path(__file__).parents[1] / "workloads.json"
@@ -160,7 +160,7 @@ class Workload:
 
     def _distinct_indices(self, like: Tensor, generator: torch.Generator) -> Tensor:
         """For unpooling: each element gets its own stretch of the result's plane, and a random place in it."""
-        rank = int(self.op[-2])
+        rank = facts_of(self.op).pooled_dims
         plane, cells = like.shape[-rank:], math.prod(self.request().results[0].shape[-rank:])
         stretch = max(1, cells // max(1, plane.numel()))
         starts = torch.arange(plane.numel(), device=like.device).view(plane) * stretch

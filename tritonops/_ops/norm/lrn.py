@@ -18,7 +18,7 @@ def _window_dims(arguments: Arguments, rank: int) -> list[int]:
     return {"channels": [1], "width": [rank - 1], "plane": [rank - 2, rank - 1]}[arguments["region"]]
 
 
-@operator(Facts("other norms", Sharding(_window_dims), nn.LocalResponseNorm, autocast=autocast_to_float32))
+@operator(Facts("other norms", Sharding(_window_dims), nn.LocalResponseNorm, autocast_to_float32, costly_in_torch=True))
 def local_response_norm(
     input: Tensor,
     size: int,

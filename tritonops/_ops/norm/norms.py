@@ -44,7 +44,7 @@ def _trailing_dims(input: Tensor, normalized_shape: Shape, too_short: type[Excep
     return range(input.dim() - len(shape), input.dim())
 
 
-@operator(Facts("row norms", _BY_ROWS, nn.LayerNorm, autocast=autocast_to_float32))
+@operator(Facts("row norms", _BY_ROWS, nn.LayerNorm, autocast_to_float32, by_rows=True))
 def layer_norm(
     input: Tensor,
     normalized_shape: Shape,
@@ -66,11 +66,10 @@ def layer_norm(
     return fused.call(result, lower, lambda s: reference.layer_norm(s, normalized_shape, weight, bias, eps))
 
 
-@operator(
-    Facts(
-        "row norms", _BY_ROWS, nn.RMSNorm, autocast=autocast_to_float32 if autocast_covers("aten::rms_norm") else None
-    )
-)
+_RMS_AUTOCAST = autocast_to_float32 if autocast_covers("aten::rms_norm") else None
+
+
+@operator(Facts("row norms", _BY_ROWS, nn.RMSNorm, _RMS_AUTOCAST, by_rows=True))
 def rms_norm(
     input: Tensor,
     normalized_shape: Shape,
@@ -96,7 +95,7 @@ def rms_norm(
     return fused.call(result, lower, lambda s: reference.rms_norm(s, normalized_shape, weight, epsilon, weight_offset))
 
 
-@operator(Facts("channel norms", BY_SAMPLES, nn.GroupNorm, autocast=autocast_to_float32))
+@operator(Facts("channel norms", BY_SAMPLES, nn.GroupNorm, autocast_to_float32, costly_in_torch=True))
 def group_norm(
     input: Tensor,
     num_groups: int,

@@ -42,9 +42,8 @@ def _traced(arguments: Arguments, op: Callable[[Arguments], Any]) -> Any:
 
 
 # Swizzled scales mix their rows, and so cannot be sharded.
-_FACTS = Facts(
-    "row norms", Sharding(lambda given, rank: range(rank) if given["swizzled"] else [rank - 1]), traced=_traced
-)
+_SHARDING = Sharding(lambda given, rank: range(rank) if given["swizzled"] else [rank - 1])
+_FACTS = Facts("row norms", _SHARDING, traced=_traced, by_rows=True)
 
 
 @operator(_FACTS)

@@ -22,7 +22,7 @@ from ..shards import BY_ROWS
 from .fusions import along, over_rows, reduction, require_weight, rms_eps
 
 
-@operator(Facts("row norms", BY_ROWS))
+@operator(Facts("row norms", BY_ROWS, by_rows=True))
 def gated_rms_norm(
     input: Tensor,
     gate: Tensor,
@@ -62,7 +62,7 @@ def gated_rms_norm(
     return Call([contiguous(input.shape, input.dtype)], lower, compute, in_place=("input", "gate"))
 
 
-@operator(Facts("row norms", BY_ROWS))
+@operator(Facts("row norms", BY_ROWS, by_rows=True))
 def rotary_rms_norm(
     input: Tensor,
     weight: Tensor | None,

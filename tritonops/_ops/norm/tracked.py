@@ -87,7 +87,9 @@ def _update_apart(flag: str, over_batch: bool, arguments: Arguments, op: Callabl
 def _facts(flag: str, over_batch: bool) -> Facts:
     """`flag` is the argument that chooses the input's own statistics."""
     spans = Sharding(lambda arguments, rank: [0] * over_batch + [*range(2, rank)] if arguments[flag] else (), True)
-    return Facts("channel norms", spans, traced=functools.partial(_update_apart, flag, over_batch))
+    return Facts(
+        "channel norms", spans, traced=functools.partial(_update_apart, flag, over_batch), costly_in_torch=True
+    )
 
 
 @operator(_facts("use_input_stats", over_batch=False))

@@ -9,15 +9,13 @@ from torch import Tensor, nn
 
 from ..._core.fused import PoolSteps
 from ..._core.windows import Windows
-from ..._integration.definition import Facts
 from ..._integration.operator import operator
 from ..._integration.schema import INTEGER, SPELLINGS, Spelling
 from ..._kernels.pool.fold import Reducer
 from ..._reference.pooling import is_symbolic
 from ..._runtime.planning import Call
 from ..checks import integers, surely
-from ..shards import by_planes
-from .pooled import pooled, spatial_sizes
+from .pooled import pool_facts, pooled, spatial_sizes
 
 OutputSize = int | Sequence[int | None]
 
@@ -66,7 +64,7 @@ def _adaptive(
     return pooled(input, counts, lambda: _bins(sizes, counts), reducer, steps, bool(return_indices))
 
 
-@operator(Facts("pooling", by_planes(1), nn.AdaptiveMaxPool1d))
+@operator(pool_facts(1, nn.AdaptiveMaxPool1d))
 def adaptive_max_pool1d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
 ) -> Call:
@@ -74,7 +72,7 @@ def adaptive_max_pool1d(
     return _adaptive(1, input, output_size, _MAXIMUM, steps, return_indices)
 
 
-@operator(Facts("pooling", by_planes(2), nn.AdaptiveMaxPool2d))
+@operator(pool_facts(2, nn.AdaptiveMaxPool2d))
 def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
 ) -> Call:
@@ -82,7 +80,7 @@ def adaptive_max_pool2d(
     return _adaptive(2, input, output_size, _MAXIMUM, steps, return_indices)
 
 
-@operator(Facts("pooling", by_planes(3), nn.AdaptiveMaxPool3d))
+@operator(pool_facts(3, nn.AdaptiveMaxPool3d))
 def adaptive_max_pool3d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
 ) -> Call:
@@ -90,19 +88,19 @@ def adaptive_max_pool3d(
     return _adaptive(3, input, output_size, _MAXIMUM, steps, return_indices)
 
 
-@operator(Facts("pooling", by_planes(1), nn.AdaptiveAvgPool1d))
+@operator(pool_facts(1, nn.AdaptiveAvgPool1d))
 def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
     """`torch.nn.functional.adaptive_avg_pool1d`, with a prologue and an activation."""
     return _adaptive(1, input, output_size, _MEAN, steps)
 
 
-@operator(Facts("pooling", by_planes(2), nn.AdaptiveAvgPool2d))
+@operator(pool_facts(2, nn.AdaptiveAvgPool2d))
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
     """`torch.nn.functional.adaptive_avg_pool2d`, with a prologue and an activation."""
     return _adaptive(2, input, output_size, _MEAN, steps)
 
 
-@operator(Facts("pooling", by_planes(3), nn.AdaptiveAvgPool3d))
+@operator(pool_facts(3, nn.AdaptiveAvgPool3d))
 def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
     """`torch.nn.functional.adaptive_avg_pool3d`, with a prologue and an activation."""
     return _adaptive(3, input, output_size, _MEAN, steps)

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.activation import parse_activation
 from ..._core.fused import PoolSteps
 from ..._core.schedule import Problem, Sizes
 from ..._core.windows import Windows
+from ..._integration.definition import Facts, Sharding
 from ..._integration.schema import FLOATS
 from ..._kernels.norm.formula import Formula
 from ..._kernels.pool.fold import SOURCES, Reducer, Tensors, integer_bounds
@@ -25,6 +26,11 @@ from ..checks import contiguous, formatted_like, require_broadcast, require_floa
 from ..norm.fusions import reduction
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def pool_facts(dims: int, module: type[nn.Module], **facts: Any) -> Facts:
+    by_planes = Sharding(lambda _, rank: range(rank - dims, rank), needs_channels=True)
+    return Facts("pooling", by_planes, module, pooled_dims=dims, **facts)
 
 
 def spatial_sizes(input: Tensor, rank: int, empty_from: int = 0) -> tuple[int, ...]:

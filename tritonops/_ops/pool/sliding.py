@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 from ..._core.fused import PoolSteps
 from ..._core.windows import Windows
-from ..._integration.definition import Facts, autocast_to_float32
+from ..._integration.definition import autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Arguments, Call
 from ..padding import Padding, is_symmetric, per_dimension, resolve_padding
-from ..shards import by_planes
-from .pooled import pooled, spatial_sizes
+from .pooled import pool_facts, pooled, spatial_sizes
 
 
 def kernel_and_stride(kernel_size: Ints, stride: Ints | None, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -98,7 +97,7 @@ def _autocast_lp(arguments: Arguments) -> None:
         autocast_to_float32(arguments)
 
 
-@operator(Facts("pooling", by_planes(1), nn.MaxPool1d))
+@operator(pool_facts(1, nn.MaxPool1d))
 def max_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
@@ -107,7 +106,7 @@ def max_pool1d(
     return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
 
 
-@operator(Facts("pooling", by_planes(2), nn.MaxPool2d))
+@operator(pool_facts(2, nn.MaxPool2d))
 def max_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
@@ -116,7 +115,7 @@ def max_pool2d(
     return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
 
 
-@operator(Facts("pooling", by_planes(3), nn.MaxPool3d))
+@operator(pool_facts(3, nn.MaxPool3d))
 def max_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
@@ -125,7 +124,7 @@ def max_pool3d(
     return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
 
 
-@operator(Facts("pooling", by_planes(1), nn.AvgPool1d))
+@operator(pool_facts(1, nn.AvgPool1d))
 def avg_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, *, dilation: Ints = 1, **steps: Unpack[PoolSteps],
@@ -134,7 +133,7 @@ def avg_pool1d(
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, steps)
 
 
-@operator(Facts("pooling", by_planes(2), nn.AvgPool2d))
+@operator(pool_facts(2, nn.AvgPool2d))
 def avg_pool2d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
@@ -146,7 +145,7 @@ def avg_pool2d(
     )
 
 
-@operator(Facts("pooling", by_planes(3), nn.AvgPool3d))
+@operator(pool_facts(3, nn.AvgPool3d))
 def avg_pool3d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
@@ -158,7 +157,7 @@ def avg_pool3d(
     )
 
 
-@operator(Facts("pooling", by_planes(1), nn.LPPool1d, autocast=_autocast_lp))
+@operator(pool_facts(1, nn.LPPool1d, autocast=_autocast_lp, costly_in_torch=True))
 def lp_pool1d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Call:
@@ -166,7 +165,7 @@ def lp_pool1d(
     return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
 
 
-@operator(Facts("pooling", by_planes(2), nn.LPPool2d, autocast=_autocast_lp))
+@operator(pool_facts(2, nn.LPPool2d, autocast=_autocast_lp, costly_in_torch=True))
 def lp_pool2d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Call:
@@ -174,7 +173,7 @@ def lp_pool2d(
     return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
 
 
-@operator(Facts("pooling", by_planes(3), nn.LPPool3d, autocast=_autocast_lp))
+@operator(pool_facts(3, nn.LPPool3d, autocast=_autocast_lp, costly_in_torch=True))
 def lp_pool3d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Call:

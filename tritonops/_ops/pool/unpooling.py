@@ -53,7 +53,7 @@ def _max_unpool(
     return Call([resized(input, plane)], lower, lambda dtype: [reference.max_unpool(input.to(dtype), indices, plane)])
 
 
-@operator(Facts("pooling", module=nn.MaxUnpool1d))
+@operator(Facts("pooling", module=nn.MaxUnpool1d, pooled_dims=1))
 def max_unpool1d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
@@ -62,7 +62,7 @@ def max_unpool1d(
     return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
 
 
-@operator(Facts("pooling", module=nn.MaxUnpool2d))
+@operator(Facts("pooling", module=nn.MaxUnpool2d, pooled_dims=2))
 def max_unpool2d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
@@ -71,7 +71,7 @@ def max_unpool2d(
     return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
-@operator(Facts("pooling", module=nn.MaxUnpool3d))
+@operator(Facts("pooling", module=nn.MaxUnpool3d, pooled_dims=3))
 def max_unpool3d(
     input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
     output_size: Ints | None = None,
