@@ -357,18 +357,29 @@ def _sequence_pool(
     dimensions: int | None = None,
     normalize: bool = False,
     eps: float = 1e-12,
+    prompt_length: int | None = None,
 ) -> Tensor:
     x = input[..., :dimensions]
-    y = _pool_padded(x, mode, mask) if offsets is None else _pool_packed(x, mode, offsets.clamp(0, len(x)).long())
+    if offsets is not None and (prompt_length or mode in ("mean_sqrt_len", "weighted_mean")):
+        token = offsets[:-1, None] + torch.arange(int(offsets.diff().max()), device=x.device)
+        x, mask, offsets = x[token.clamp(max=len(x) - 1)], token < offsets[1:, None], None
+    y = _pool_padded(x, mode, mask, prompt_length) if offsets is None else _pool_packed(x, mode, offsets.long())
     return F.normalize(y, eps=eps) if normalize else y
 
 
-def _pool_padded(x: Tensor, mode: str, mask: Tensor | None) -> Tensor:
-    if mask is None:
+def _pool_padded(x: Tensor, mode: str, mask: Tensor | None, prompt_length: int | None) -> Tensor:
+    if mask is None and not prompt_length and mode in ("mean", "max", "first", "last"):
         return x.mean(1) if mode == "mean" else x.amax(1) if mode == "max" else x[:, 0 if mode == "first" else -1]
-    skipped, count = (mask == 0)[..., None], mask.ne(0).sum(1, keepdim=True)
-    if mode == "mean":
-        y = x.masked_fill(skipped, 0).sum(1) / count
+    counts = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask != 0
+    position = torch.arange(1, x.shape[1] + 1, device=x.device)
+    if prompt_length is not None:
+        position = position - counts.byte().argmax(1, keepdim=True)
+        counts = counts & (position > prompt_length)
+    skipped, count = ~counts[..., None], counts.sum(1, keepdim=True)
+    if mode in ("mean", "mean_sqrt_len"):
+        y = x.masked_fill(skipped, 0).sum(1) / (count if mode == "mean" else count.to(x.dtype).sqrt())
+    elif mode == "weighted_mean":
+        y = (x.masked_fill(skipped, 0) * position[..., None]).sum(1) / (position * counts).sum(1, keepdim=True)
     elif mode == "max":
         y = x.masked_fill(skipped, -math.inf).amax(1)
     else:

@@ -5,7 +5,7 @@ import math
 import torch
 from support import Case, call, randn, sliced
 
-MODES = ("mean", "max", "first", "last")
+MODES = ("mean", "mean_sqrt_len", "weighted_mean", "max", "first", "last")
 HALF, BF16 = torch.float16, torch.bfloat16
 
 
@@ -40,7 +40,11 @@ CASES = [
     Case(
         "a mask weights nothing", lambda: call("sequence_pool", randn(1, 3, 8), mask=torch.tensor([[2.0, 0.0, -0.5]]))
     ),
-    Case("offsets past the input", lambda: packed(randn(6, 8), "mean", -3, 2, 9, 2**40, dtype=torch.int64)),
+    Case("offsets of 64 bits", lambda: packed(randn(6, 8), "mean", 0, 2, 6, dtype=torch.int64)),
+    Case("weights after left padding", lambda: padded(randn(4, 11, 8), "weighted_mean", prompt_length=0)),
+    Case("the first after a prompt", lambda: padded(randn(4, 11, 8), "first", prompt_length=2)),
+    Case("split weights", lambda: padded(randn(2, 1100, 64), "weighted_mean", prompt_length=5)),
+    Case("packed prompts", lambda: packed(randn(2300, 64), "weighted_mean", 1, 3, 2300, prompt_length=3)),
     Case("split sequences", lambda: padded(randn(1, 1100, 64), "mean", dimensions=50)),
     Case("wide embeddings", lambda: call("sequence_pool", randn(1, 2, 9000), normalize=True)),
     Case("tokens before the batch", lambda: padded(randn(9, 4, 16, dtype=BF16).transpose(0, 1), "max")),

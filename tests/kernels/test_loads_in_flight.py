@@ -54,3 +54,9 @@ def test_without_the_fence_loads_wait_for_each_other(compiler):
 def test_a_long_first_pass_copies_later_steps_while_it_sums(compiler):
     opcodes = compiled(compiler, "gn_vae1024_peak_cl")["tritonops_partial_moments"].opcodes
     assert any(opcode.startswith("LDGSTS") and ".128" in opcode for opcode in opcodes)
+
+
+@pytest.mark.parametrize("name", ["seq_minilm_mean", "seq_nomic_packed"])
+def test_tokens_are_loaded_as_whole_vectors(compiler, name):
+    loads = compiled(compiler, name)["tritonops_pool_sequences"].loads
+    assert 128 in loads and 16 not in loads

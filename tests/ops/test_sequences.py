@@ -46,7 +46,24 @@ def test_the_module_gives_sentence_transformers_result_and_trains():
     assert torch.equal(x.grad[..., 0] != 0, mask.bool())
 
 
+@pytest.mark.parametrize("starts", [(0, 5, 50), (0, 9, 4), (-3, 4, 10), (0, 2**32 + 5)], ids=str)
+def test_offsets_that_fall_or_lie_outside_are_refused(starts):
+    """On the CPU: by the interpreted kernel if the tests run that, and by plain torch."""
+    subject = call("sequence_pool", torch.ones(10, 8), offsets=torch.tensor(starts))
+    for run in (subject, subject.request().run_reference):
+        with pytest.raises(RuntimeError, match="offsets must not fall, nor lie outside"):
+            run()
+
+
+def test_a_weight_is_the_position_in_the_row_unless_a_prompt_is_named():
+    x, mask = torch.eye(4, device=DEVICE)[None], offsets(0, 1, 1, 1)[None]
+    for prompt_length, weights in [(None, (0, 2, 3, 4)), (0, (0, 1, 2, 3)), (1, (0, 0, 2, 3))]:
+        got = tritonops.sequence_pool(x, "weighted_mean", mask=mask, prompt_length=prompt_length)
+        assert_close(got, offsets(*weights)[None] / sum(weights))
+
+
 BAD = [
+    (lambda: {"prompt_length": -1}, ValueError, "prompt_length.*got -1"),
     (lambda: {"mode": "sum"}, ValueError, "mode must be one of.*'sum'"),
     (lambda: {"mask": randn(2, 4)}, RuntimeError, r"mask must have shape \(2, 3\), got \(2, 4\)"),
     (lambda: {"mask": randn(2, 3), "offsets": offsets(0, 2)}, ValueError, "both were given"),

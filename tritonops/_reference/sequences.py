@@ -13,20 +13,29 @@ from .._compat.fakes import is_fake
 
 
 def sequence_pool(
-    x: Tensor, mode: str, mask: Tensor | None, offsets: Tensor | None, normalize: bool, eps: float
-) -> Tensor:
+    x: Tensor, mode: str, mask: Tensor | None, offsets: Tensor | None, normalize: bool, eps: float,
+    prompt_length: int | None = None,
+) -> Tensor:  # fmt: skip
+    def pool(x: Tensor, counts: Tensor | None, from_first: bool) -> Tensor:
+        counts = x.new_ones(x.shape[:2], dtype=torch.bool) if counts is None else counts
+        positions = ((counts.cumsum(1) > 0) if from_first else torch.ones_like(counts)).cumsum(1)
+        return _padded(x, counts & (positions > (prompt_length or 0)), positions, mode, normalize, eps)
+
     if offsets is None:
-        counts = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask != 0
-        return _padded(x, counts, mode, normalize, eps)
+        return pool(x, None if mask is None else mask != 0, prompt_length is not None)
     # A trace cannot read the offsets, so there each sequence sees all tokens.
     if torch.compiler.is_compiling() or is_fake(offsets) or len(offsets) == 1:
         token = torch.arange(x.shape[0], device=x.device)
-        return _padded(x[None], (offsets[:-1, None] <= token) & (token < offsets[1:, None]), mode, normalize, eps)
-    sequences = (x[None, start:end] for start, end in itertools.pairwise(offsets.clamp(min=0).tolist()))
-    return torch.cat([sequence_pool(sequence, mode, None, None, normalize, eps) for sequence in sequences])
+        return pool(x[None], (offsets[:-1, None] <= token) & (token < offsets[1:, None]), True)
+    bounds = list(itertools.pairwise(offsets.tolist()))
+    if wrong := [(start, end) for start, end in bounds if not 0 <= start <= end <= len(x)]:
+        raise RuntimeError(
+            f"sequence_pool: offsets must not fall, nor lie outside the input of {len(x)} tokens, got {wrong[0]}"
+        )
+    return torch.cat([pool(x[None, start:end], None, False) for start, end in bounds])
 
 
-def _padded(x: Tensor, counts: Tensor, mode: str, normalize: bool, eps: float) -> Tensor:
+def _padded(x: Tensor, counts: Tensor, positions: Tensor, mode: str, normalize: bool, eps: float) -> Tensor:
     """Tokens that do not count are replaced and not multiplied by 0, since they may be NaN."""
     count = counts.sum(1, keepdim=True)
     if mode in ("first", "last"):
@@ -34,5 +43,8 @@ def _padded(x: Tensor, counts: Tensor, mode: str, normalize: bool, eps: float) -
     if mode == "max":
         y = F.pad(torch.where(counts[..., None], x, -math.inf), (0, 0, 0, 1), value=-math.inf).amax(1)
     else:
-        y = torch.where(counts[..., None], x, 0).sum(1) / (count.clamp(min=1) if mode == "mean" else 1)
+        weights = counts * positions if mode == "weighted_mean" else counts.long()
+        total = weights.sum(1, keepdim=True).clamp(min=1).to(x.dtype)
+        y = (torch.where(counts[..., None], x, 0) * weights[..., None]).sum(1)
+        y = y / (total.sqrt() if mode == "mean_sqrt_len" else total)
     return torch.where(count > 0, F.normalize(y, eps=eps) if normalize else y, 0)

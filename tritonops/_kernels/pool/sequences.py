@@ -8,7 +8,7 @@ Otherwise it leaves a partial result, and a second launch merges those in a fixe
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -35,7 +35,7 @@ class Tensors(NamedTuple):
     offsets: View | None
     y: View | None
     partials: View | None = None  # [batch, splits, pitch]
-    counts: View | None = None  # [batch, splits]: the tokens behind each partial result
+    weights: View | None = None  # [batch, splits]: of the tokens behind each partial result
 
 
 class Strides(NamedTuple):
@@ -49,6 +49,7 @@ class Strides(NamedTuple):
 class Pool(NamedTuple):
     strides: Strides
     tokens: Number  # of each padded sequence, or of all packed ones
+    prompt: Number | None  # tokens that are left out, from the first that counts
     splits: Number  # programs that share a sequence's tokens
     eps: Real
     each_chunk: tuple[Constant, ...]
@@ -62,8 +63,19 @@ class Pool(NamedTuple):
     FILL: Constant  # stands for a token that does not count
     DTYPE: Constant
     INDEX: Constant
+    WEIGHT: Constant  # an integer type, so that a sum of weights is exact
     BATCH_INVARIANT: Constant
     DEPENDENT: Constant
+
+
+class Share(NamedTuple):
+    """The tokens of a sequence that one program reads."""
+
+    origin: tl.tensor  # the token at position 1
+    start: tl.tensor  # the first that counts
+    end: tl.tensor  # the one after the last
+    count: tl.tensor
+    weight: tl.tensor  # of them all: the sum of their positions for a weighted mean, otherwise their count
 
 
 @triton.jit
@@ -71,30 +83,40 @@ def tritonops_pool_sequences(tensors: Tensors, pool: Pool) -> None:
     SPAN: tl.constexpr = pool.COLS * len(pool.each_chunk)
     BLOCKS: tl.constexpr = (pool.WIDTH + SPAN - 1) // SPAN
     part, splits = (tl.program_id(0) // BLOCKS).to(pool.INDEX), decode(pool.splits, pool.INDEX)
-    first_col = (tl.program_id(0) % BLOCKS).to(pool.INDEX) * SPAN
+    sequence, first_col = part // splits, (tl.program_id(0) % BLOCKS).to(pool.INDEX) * SPAN
     cols = [first_col + k * pool.COLS + tl.arange(0, pool.COLS)[None, :] for k in pool.each_chunk]
     await_previous(pool.DEPENDENT)
     admit_next(pool.DEPENDENT & (tensors.partials is not None))
 
-    start, end, count = _find_tokens(tensors, pool, part // splits, part % splits)
+    origin, end = tl.full((), 0, pool.INDEX), decode(pool.tokens, pool.INDEX)
+    if tensors.offsets is not None:
+        stride = decode(pool.strides.offsets, pool.INDEX)
+        low, high = tl.load(tensors.offsets + sequence * stride), tl.load(tensors.offsets + (sequence + 1) * stride)
+        is_valid = (low >= 0) & (low <= high) & (high <= end)
+        tl.device_assert(is_valid, "sequence_pool: offsets must not fall, nor lie outside the input")
+        # Where asserts are compiled away, still nothing outside the input is read.
+        origin, end = tl.where(is_valid, low, 0).to(pool.INDEX), tl.where(is_valid, high, 0).to(pool.INDEX)
+    elif tensors.mask is not None and pool.prompt is not None:
+        origin = _scan_mask(tensors, pool, sequence, origin, origin, end).start
+    share = _find_tokens(tensors, pool, sequence, part % splits, origin, end)
     # Usually padding lies only at the ends, and the loop then needs no mask.
-    if tensors.mask is not None and count < end - start:
-        totals = _reduce_tokens(tensors, pool, part // splits, start, end, cols, HAS_GAPS=True)
+    if tensors.mask is not None and share.count < share.end - share.start:
+        totals = _reduce_tokens(tensors, pool, sequence, share, cols, HAS_GAPS=True)
     else:
-        totals = _reduce_tokens(tensors, pool, part // splits, start, end, cols, HAS_GAPS=False)
+        totals = _reduce_tokens(tensors, pool, sequence, share, cols, HAS_GAPS=False)
 
     if tensors.partials is None:
-        pooled = [_pooled(totals[k], count, cols[k], pool) for k in pool.each_chunk]
+        pooled = [_pooled(totals[k], share.weight, cols[k], pool) for k in pool.each_chunk]
         squares = tl.zeros((1, pool.COLS), pool.DTYPE)
         for k in tl.static_range(len(cols)):
             squares += pooled[k] * pooled[k]
-        divisor = _divisor(squares, count, pool)
+        divisor = _divisor(squares, share.weight, pool)
         for k in tl.static_range(len(cols)):
             _store(tensors, pool, part, cols[k], pooled[k] / divisor)
     else:
         for k in tl.static_range(len(cols)):
             tl.store(tensors.partials + part * pool.strides.PITCH + cols[k], totals[k], cols[k] < pool.strides.PITCH)
-        tl.store(tensors.counts + part, count, first_col == 0)
+        tl.store(tensors.weights + part, share.weight, first_col == 0)
 
 
 @triton.jit
@@ -106,12 +128,12 @@ def tritonops_merge_sequences(tensors: Tensors, pool: Pool) -> None:
     col = (tl.program_id(0) % PROGRAMS).to(pool.INDEX) * pool.COLS + tl.arange(0, pool.COLS)[None, :]
     await_previous(pool.DEPENDENT)
 
-    pooled, count = _merged(tensors, pool, sequence, col)
+    pooled, weight = _merged(tensors, pool, sequence, col)
     squares = pooled * pooled
     for block in range(1, BLOCKS // PROGRAMS):
         others, _ = _merged(tensors, pool, sequence, col + block * pool.COLS)
         squares += others * others
-    divisor = _divisor(squares, count, pool)
+    divisor = _divisor(squares, weight, pool)
     _store(tensors, pool, sequence, col, pooled / divisor)
     for block in range(1, BLOCKS // PROGRAMS):
         others, _ = _merged(tensors, pool, sequence, col + block * pool.COLS)
@@ -127,72 +149,87 @@ def _counts(tensors: Tensors, pool: Pool, sequence: tl.tensor, token: tl.tensor,
 
 
 @triton.jit
-def _find_tokens(tensors: Tensors, pool: Pool, sequence: tl.tensor, split: tl.tensor) -> tl.tuple:
-    """Of a program's share of a sequence: the first token that counts, the one after the last, and how many do."""
-    start, end = tl.full((), 0, pool.INDEX), decode(pool.tokens, pool.INDEX)
-    if tensors.offsets is not None:
-        stride = decode(pool.strides.offsets, pool.INDEX)
-        low, high = tl.load(tensors.offsets + sequence * stride), tl.load(tensors.offsets + (sequence + 1) * stride)
-        start = tl.minimum(tl.maximum(low, 0), end).to(pool.INDEX)
-        end = tl.minimum(tl.maximum(high, start), end).to(pool.INDEX)
-    share = tl.cdiv(end - start, decode(pool.splits, pool.INDEX))
-    start = tl.minimum(start + split * share, end)
-    end = tl.minimum(start + share, end)
-    count = end - start
+def _scan_mask(
+    tensors: Tensors, pool: Pool, sequence: tl.tensor, origin: tl.tensor, start: tl.tensor, end: tl.tensor
+) -> Share:
+    """The tokens that count between `start` and `end`."""
+    first, last = tl.zeros((pool.SCAN,), pool.INDEX) + end, tl.zeros((pool.SCAN,), pool.INDEX) + start
+    seen, positions = tl.zeros((pool.SCAN,), pool.INDEX), tl.zeros((pool.SCAN,), pool.WEIGHT)
+    for step in range(start, end, pool.SCAN):
+        token = step + tl.arange(0, pool.SCAN)
+        counts = (token < end) & _counts(tensors, pool, sequence, token, token < end)
+        first, last = tl.where(counts, tl.minimum(first, token), first), tl.where(counts, token + 1, last)
+        seen += counts.to(pool.INDEX)
+        positions += tl.where(counts, token - origin + 1, 0)
+    count = tl.sum(seen)
+    return Share(
+        origin, tl.min(first), tl.max(last), count, tl.sum(positions) if pool.MODE == "weighted_mean" else count
+    )
+
+
+@triton.jit
+def _find_tokens(
+    tensors: Tensors, pool: Pool, sequence: tl.tensor, split: tl.tensor, origin: tl.tensor, end: tl.tensor
+) -> Share:
+    """One program's share of the sequence that runs from `origin` to `end`."""
+    start = origin if pool.prompt is None else tl.minimum(origin + decode(pool.prompt, pool.INDEX), end)
+    length = tl.cdiv(end - start, decode(pool.splits, pool.INDEX))
+    start = tl.minimum(start + split * length, end)
+    end = tl.minimum(start + length, end)
+    count, weight = end - start, end - start
     if tensors.mask is not None:
-        first, last = tl.zeros((pool.SCAN,), pool.INDEX) + end, tl.zeros((pool.SCAN,), pool.INDEX) + start
-        seen = tl.zeros((pool.SCAN,), pool.INDEX)
-        for step in range(start, end, pool.SCAN):
-            token = step + tl.arange(0, pool.SCAN)
-            counts = (token < end) & _counts(tensors, pool, sequence, token, token < end)
-            first, last = tl.where(counts, tl.minimum(first, token), first), tl.where(counts, token + 1, last)
-            seen += counts.to(pool.INDEX)
-        start, end, count = tl.min(first), tl.max(last), tl.sum(seen)
+        _, start, end, count, weight = _scan_mask(tensors, pool, sequence, origin, start, end)
+    elif pool.MODE == "weighted_mean":
+        weight = count.to(pool.WEIGHT) * ((start - origin).to(pool.WEIGHT) + end - origin + 1) // 2
     if pool.MODE == "first":
         end, count = tl.minimum(end, start + 1), tl.minimum(count, 1)
     elif pool.MODE == "last":
         start, count = tl.maximum(start, end - 1), tl.minimum(count, 1)
-    return start, end, count
+    return Share(origin, start, end, count, weight)
 
 
 @triton.jit
 def _reduce_tokens(
-    tensors: Tensors, pool: Pool, sequence: tl.tensor, start: tl.tensor, end: tl.tensor, cols: tl.tuple,
-    HAS_GAPS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    tensors: Tensors, pool: Pool, sequence: tl.tensor, share: Share, cols: tl.tuple, HAS_GAPS: tl.constexpr
+) -> tl.tuple:
     """The sum or the maximum of the tokens that count, for each tile of columns."""
     by_sequence, by_token, by_col = [decode(stride, pool.INDEX) for stride in pool.strides.x]
     totals = [tl.full((pool.ROWS, pool.COLS), pool.FILL, pool.DTYPE) for _ in pool.each_chunk]
-    for step in range(start, end, pool.ROWS * pool.UNROLL):
-        loaded = ()
+    # In a loop that starts at a reduction's result, Triton forgets all alignment and loads an element at a time.
+    for done in range(0, share.end - share.start, pool.ROWS * pool.UNROLL):
+        step, loaded = share.start + done, ()
         for i in tl.static_range(pool.UNROLL):
             token = step + i * pool.ROWS + tl.arange(0, pool.ROWS)[:, None]
-            counts = token < end
+            counts = token < share.end
             if HAS_GAPS:
                 counts &= _counts(tensors, pool, sequence, token, counts)
             row = tensors.x + sequence * by_sequence + token * by_token
             loaded += ([tl.load(row + col * by_col, counts & (col < pool.WIDTH), pool.FILL) for col in cols],)
         issue_loads()
         for i in tl.static_range(pool.UNROLL):
-            totals = [_combine(totals[k], loaded[i][k].to(pool.DTYPE), pool) for k in pool.each_chunk]
+            values = [value.to(pool.DTYPE) for value in loaded[i]]
+            if pool.MODE == "weighted_mean":
+                position = step - share.origin + 1 + i * pool.ROWS + tl.arange(0, pool.ROWS)[:, None]
+                values = [value * position.to(pool.DTYPE) for value in values]
+            totals = [_combine(totals[k], values[k], pool) for k in pool.each_chunk]
     return [_fold_rows(total, pool) for total in totals]
 
 
 @triton.jit
 def _merged(tensors: Tensors, pool: Pool, sequence: tl.tensor, col: tl.tensor) -> tl.tuple:
-    """A sequence's pooled columns, from its partial results, and how many tokens count."""
+    """A sequence's pooled columns, from its partial results, and the weight of its tokens."""
     splits = decode(pool.splits, pool.INDEX)
-    totals, counts = tl.full((pool.ROWS, pool.COLS), pool.FILL, pool.DTYPE), tl.zeros((pool.ROWS, 1), pool.INDEX)
+    totals, weights = tl.full((pool.ROWS, pool.COLS), pool.FILL, pool.DTYPE), tl.zeros((pool.ROWS, 1), pool.WEIGHT)
     for first in range(0, splits, pool.ROWS):
         split = first + tl.arange(0, pool.ROWS)[:, None]
         part, exists = sequence * splits + split, split < splits
         values = tl.load(
             tensors.partials + part * pool.strides.PITCH + col, exists & (col < pool.strides.PITCH), pool.FILL
         )
-        counts += tl.load(tensors.counts + part, exists, 0)
+        weights += tl.load(tensors.weights + part, exists, 0)
         totals = _combine(totals, values, pool)
-    count = tl.sum(counts)
-    return _pooled(_fold_rows(totals, pool), count, col, pool), count
+    weight = tl.sum(weights)
+    return _pooled(_fold_rows(totals, pool), weight, col, pool), weight
 
 
 @triton.jit
@@ -218,18 +255,21 @@ def _fold_rows(totals: tl.tensor, pool: Pool) -> tl.tensor:
 
 
 @triton.jit
-def _pooled(total: tl.tensor, count: tl.tensor, col: tl.tensor, pool: Pool) -> tl.tensor:
+def _pooled(total: tl.tensor, weight: tl.tensor, col: tl.tensor, pool: Pool) -> tl.tensor:
     """0 for an empty sequence, and past the last column."""
-    value = total / count.to(pool.DTYPE) if pool.MODE == "mean" else total
-    return tl.where((count > 0) & (col < pool.WIDTH), value, 0.0)
+    if pool.MODE == "mean" or pool.MODE == "weighted_mean":
+        total /= weight.to(pool.DTYPE)
+    elif pool.MODE == "mean_sqrt_len":
+        total /= tl.sqrt(weight.to(pool.DTYPE))
+    return tl.where((weight > 0) & (col < pool.WIDTH), total, 0.0)
 
 
 @triton.jit
-def _divisor(squares: tl.tensor, count: tl.tensor, pool: Pool) -> tl.tensor:
+def _divisor(squares: tl.tensor, weight: tl.tensor, pool: Pool) -> tl.tensor:
     divisor = 1.0
     if pool.NORMALIZE:
         norm, eps = tl.sqrt(_sum(squares, 1, pool)), value_of(pool.eps, pool.DTYPE)
-        divisor = tl.where(count > 0, tl.where(norm < eps, eps, norm), 1.0)
+        divisor = tl.where(weight > 0, tl.where(norm < eps, eps, norm), 1.0)
     return divisor
 
 
@@ -248,6 +288,7 @@ class Sequences:
     offsets: View | None
     y: View
     mode: str
+    prompt: int | None
     normalize: bool
     eps: float
 
@@ -272,12 +313,13 @@ class Sequences:
         splits = clamp(wanted, 1, cdiv(self.length, rows * unroll))
         pool = self._pool(schedule, splits, rows, config["cols"], chunks, unroll, warps)
         tensors = Tensors(self.x, self.mask, self.offsets, self.y)
+        options: dict[str, Any] = {"warps": warps, "dependent": True, "asserts": self.offsets is not None}
         if splits == 1 and (blocks == 1 or not self.normalize):
-            return schedule.launch(tritonops_pool_sequences, batch * blocks, tensors, pool, warps=warps, dependent=True)
+            return schedule.launch(tritonops_pool_sequences, batch * blocks, tensors, pool, **options)
         partials = schedule.allocate((batch, splits, self._pitch), self._compute)
-        counts = schedule.allocate((batch, splits), torch.int64 if pool.INDEX.value == tl.int64 else torch.int32)
-        first = tensors._replace(y=None, partials=partials, counts=counts)
-        schedule.launch(tritonops_pool_sequences, batch * splits * blocks, first, pool, warps=warps, dependent=True)
+        weights = schedule.allocate((batch, splits), torch.int64 if pool.WEIGHT.value == tl.int64 else torch.int32)
+        first = tensors._replace(y=None, partials=partials, weights=weights)
+        schedule.launch(tritonops_pool_sequences, batch * splits * blocks, first, pool, **options)
 
         # Narrow programs merge sooner. To normalize, one has to take all the columns, and so gets many warps.
         cols = min(ceil_pow2(self.width), _MERGE_COLS if self.normalize else 64)
@@ -286,7 +328,7 @@ class Sequences:
         programs = batch * (1 if self.normalize else cdiv(self.width, cols))
         pool, second = (
             self._pool(schedule, splits, rows, cols, 1, 1, warps),
-            Tensors(None, None, None, self.y, partials, counts),
+            Tensors(None, None, None, self.y, partials, weights),
         )
         return schedule.launch(tritonops_merge_sequences, programs, second, pool, warps=warps, dependent=True)
 
@@ -309,9 +351,11 @@ class Sequences:
         offsets = stride_of(self.offsets.strides[0] if self.offsets else 1, 1)
         views = [view for view in (self.x, self.mask, self.offsets, self.y) if view]
         spans = [View("", view.dtype, (view.span,), (1,)) for view in views]  # a packed input's elements repeat
+        index = index_type(spans, self.x.shape[1] + (self.prompt or 0), self.y.shape[0] * splits * self._pitch)
         return Pool(
             Strides(strides(self.x), strides(self.mask), strides(self.y), offsets, tl.constexpr(self._pitch)),
             number(self.x.shape[1]),
+            None if self.prompt is None else number(self.prompt),
             number(splits, fixed=splits == 1),
             real(max(self.eps, torch.finfo(self._compute).tiny) if self.eps > 0 else self.eps, self._compute),
             tuple(map(tl.constexpr, range(chunks))),
@@ -320,6 +364,7 @@ class Sequences:
             ),
             **constants(SCAN=32 * warps * _SCANNED, FILL=-torch.inf if self.mode == "max" else 0.0),
             DTYPE=tl.constexpr(triton_dtype(self._compute)),
-            INDEX=index_type(spans, self.x.shape[1], self.y.shape[0] * splits * self._pitch),
+            INDEX=index,
+            WEIGHT=tl.constexpr(tl.int64) if self.mode == "weighted_mean" else index,
             **constants(BATCH_INVARIANT=schedule.target.batch_invariant, DEPENDENT=schedule.target.dependent_launch),
         )

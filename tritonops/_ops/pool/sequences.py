@@ -21,7 +21,7 @@ Mode = str
 # torch passes the fields of an op that writes, by name, to a function that has a `mode` of its own.
 SPELLINGS["Mode"] = Spelling("a string", (str,), ("str pooling_{}",))
 
-MODES = ("mean", "max", "first", "last")
+MODES = ("mean", "mean_sqrt_len", "weighted_mean", "max", "first", "last")
 _MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS)
 
 
@@ -29,12 +29,15 @@ _MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.i
 def sequence_pool(
     input: Tensor, mode: Mode = "mean", *, mask: Tensor | None = None, offsets: Tensor | None = None,
     dimensions: int | None = None, normalize: bool = False, eps: float = 1e-12, out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None, prompt_length: int | None = None,
 ) -> Call:  # fmt: skip
     """The "mean", "max", "first" or "last" of each sequence's tokens, as `[batch, dimensions or width]`.
 
+    "mean_sqrt_len" divides their sum by the root of their number. "weighted_mean" weights each by its position, from 1.
+
     `input` is `[batch, tokens, width]`, where a token counts if `mask` is nonzero or missing. Or it is packed,
     `[tokens, width]`, and sequence `i` runs from `offsets[i]` to `offsets[i + 1]`. An empty sequence gives zeros.
+    With a `prompt_length`, even of 0, positions start at the first token that counts, and that many are left out.
     `normalize` divides the first `dimensions` values by `max(their L2 norm, eps)`.
     """
     require_floats(input=input)
@@ -44,15 +47,21 @@ def sequence_pool(
     width = input.shape[-1] if dimensions is None else dimensions
     if dimensions is not None and not 0 < dimensions <= input.shape[-1]:
         raise ValueError(f"dimensions must be from 1 to input's width, {input.shape[-1]}, got {dimensions}")
+    if prompt_length is not None and prompt_length < 0:
+        raise ValueError(f"prompt_length must not be negative, got {prompt_length}")
 
     def lower(views: Views) -> Problem:
         x, mask = views["input"], views.get("mask")
         x = View(x.slot, x.dtype, (batch, x.shape[-2], width), (0, *x.strides)[-3:], x.misalignment)
         mask = replace(mask, dtype=torch.uint8) if mask and mask.dtype == torch.bool else mask
-        return SequencePooling(x, mask, views.get("offsets"), views["result"], mode, bool(normalize), eps)
+        return SequencePooling(
+            x, mask, views.get("offsets"), views["result"], mode, prompt_length, bool(normalize), eps
+        )
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
-        return [reference.sequence_pool(input[..., :width].to(dtype), mode, mask, offsets, normalize, eps)]
+        return [
+            reference.sequence_pool(input[..., :width].to(dtype), mode, mask, offsets, normalize, eps, prompt_length)
+        ]
 
     return Call([contiguous((batch, width), input.dtype)], lower, compute)
 
