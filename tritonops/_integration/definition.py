@@ -70,6 +70,7 @@ _FURTHER = {
     "return_indices": Output(flag="return_indices"),
     "scales_out": Output("scales_out", given="scale"),
     "return_sum": Output("sum_out", "return_sum"),
+    "return_statistics": Output(flag="return_statistics"),
 }
 
 
