@@ -71,6 +71,7 @@ SPELLINGS = {
     "float": Spelling("a number", REAL, ("float {}",)),
     "float | None": Spelling("a number or None", (*REAL, _NONE), ("float? {}",)),
     "str": Spelling("a string", (str,), ("str {}",)),
+    "str | None": Spelling("a string or None", (str, _NONE), ("str? {}",)),
     "torch.dtype | None": Spelling("a dtype or None", (torch.dtype, _NONE), ("ScalarType? {}",)),
     "Shape": Spelling("a sequence of ints", (tuple, list), ("SymInt[] {}",), _encode_ints),
     "Ints": Spelling("an int or a sequence of ints", (*INTEGER, tuple, list), ("SymInt[] {}",), _encode_ints),
