@@ -103,6 +103,7 @@ def _quantized(op: str, given: Iterable[str]) -> Formula:
         scales_out: Tensor | None = None,
         out: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
+        amax_floor: float = 1e-10,
         **arguments: Any,
     ) -> Any:
         results = norm(input, normalized_shape=input.shape[-1:], **arguments)
@@ -114,7 +115,7 @@ def _quantized(op: str, given: Iterable[str]) -> Formula:
             q, scales = quantizers.encoded(y.float() / scale.reshape(()), dtype), scale
         else:
             is_exponent = swizzled or (scales_out is not None and scales_out.dtype != torch.float32)
-            q, scales = quantizers.by_block(y, dtype, block_size, power_of_two or is_exponent)
+            q, scales = quantizers.by_block(y, dtype, block_size, power_of_two or is_exponent, amax_floor)
             scales = scales.to(torch.float8_e8m0fnu) if is_exponent else scales
         scales = quantizers.swizzle(scales) if swizzled else scales
         return q if out is None else out.copy_(q), scales if scales_out is None else scales_out.copy_(scales), *sums

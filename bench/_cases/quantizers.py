@@ -9,12 +9,14 @@ from torch import Tensor
 _FLOAT4 = torch.float4_e2m1fn_x2
 
 
-def by_block(y: Tensor, dtype: torch.dtype, block_size: int | None, power_of_two: bool) -> tuple[Tensor, Tensor]:
+def by_block(
+    y: Tensor, dtype: torch.dtype, block_size: int | None, power_of_two: bool, floor: float = 1e-10
+) -> tuple[Tensor, Tensor]:
     """The codes, and their scales in float32."""
     width = y.shape[-1]
     size = block_size or width
     blocks = (F.pad(y, (0, -width % size)) if width % size else y).float().unflatten(-1, (-1, size))
-    scales = blocks.abs().amax(-1).clamp(min=1e-10) / _top(dtype)
+    scales = blocks.abs().amax(-1).clamp(min=floor) / _top(dtype)
     scales = scales.log2().ceil().exp2() if power_of_two else scales
     return encoded((blocks / scales.unsqueeze(-1)).flatten(-2)[..., :width], dtype), scales
 

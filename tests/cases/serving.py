@@ -153,6 +153,7 @@ QUANTIZED = [
     Case("long rows over their residual", lambda: into_all(uneven(1, LONG))),
     Case("static scale of long rows", lambda: quantized(randn(1, LONG), scale=torch.tensor([[0.01]]))),
     Case("zeros quantized", lambda: quantized(torch.zeros(2, 64), block_size=32)),
+    Case("a floor of its own", lambda: quantized(uneven(3, 96), block_size=32, amax_floor=2.0)),
     Case("one quantized row", lambda: call("quantized_layer_norm", randn(40))),
     Case("quantized rows of one", lambda: quantized(randn(3, 1))),
     Case("quantized empty batch", lambda: quantized(randn(0, 64), block_size=32)),

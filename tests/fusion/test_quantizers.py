@@ -1,10 +1,13 @@
 """A row norm with the steps that quantize its result becomes one op, whichever way they are spelled."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from fusion_support import randn, through_backend, through_export
 from model_support import calls
+from support import DEVICE
 
 import tritonops
 from tritonops._reference.quantization import widened
@@ -72,22 +75,98 @@ def test_under_dynamic_shapes():
     assert check(by_rows, dynamic=True) == ["quantized_rms_norm"]
 
 
-OTHERS = {
-    "another top": lambda y: by_rows(y, top=240),
-    "a high floor": lambda y: by_rows(y, floor=0.1),
-    "a ceiling": lambda y: ((y / (scales := y.abs().amax(-1, True).clamp(max=1200) / 448)).to(E4M3), scales),
-    "truncated": lambda y: by_rows(y, torch.int8, 127),
-    "signed peaks": lambda y: ((y / (scales := y.amax(-1, True) / 448)).clamp(-448, 448).to(E4M3), scales),
-    "another row's scale": lambda y: (
-        (y / (scales := y.abs().amax(-1, True) / 44).view(2, 3, 1).transpose(0, 1)).to(E4M3),
-        scales,
-    ),
+def peaks(y):
+    return y.abs().amax(-1, keepdim=True)
+
+
+def over(y, scales, dtype=E4M3):
+    return (y / scales).clamp(-448, 448).to(dtype), scales
+
+
+def by_inverse(y):
+    blocks = y.unflatten(-1, (-1, 32))
+    scales = torch.maximum(torch.tensor(1e-3), peaks(blocks)) * (1 / 57344)
+    return (blocks * scales.reciprocal()).to(torch.float8_e5m2), scales
+
+
+def check_extremes(quantize, route=through_backend):
+    """The report. Rows are ordinary, zero, NaN and ever smaller, and one block has an infinity."""
+    sizes = torch.tensor([1, 0, math.nan, 1e-3, 1e-6, 1e-13, 1e-30, 2e-37, 1], device=DEVICE)[:, None]
+    shift = torch.zeros(9, 64, device=DEVICE)
+    shift[-1, 3] = math.inf
+
+    def function(x, sizes, shift):
+        return quantize(F.rms_norm(x, (64,), eps=1e-6) * sizes + shift)
+
+    torch.manual_seed(0)
+    arguments = randn(9, 64), sizes, shift
+    run, report = route(function, arguments)
+    got, want = run(*arguments), function(*arguments)
+    torch.testing.assert_close(got[1].double(), want[1].double(), rtol=1e-4, atol=0, equal_nan=True)
+    ours, theirs = stands_for(*got), stands_for(*want)
+    assert torch.isclose(ours, theirs, rtol=1e-4, atol=0, equal_nan=True).all()
+    return report
+
+
+READ = {
+    "a floor on the peak": lambda y: over(y, peaks(y).clamp(min=1e-4) / 448),
+    "a floor on the scale": lambda y: over(y, (peaks(y) / 448).clamp_min(1e-7)),
+    "two floors": lambda y: over(y, (peaks(y).clip(1e-2) / 448).clamp_(min=1e-12)),
+    "no floor": lambda y: over(y, peaks(y) / 448),
+    "powers of two": lambda y: over(y, (peaks(y).clamp(min=1e-4) / 448).log2().ceil().exp2()),
+    "powers of two with no floor": lambda y: over(y, torch.pow(2, (peaks(y) / 448).log2().ceil())),
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_quantizers_are_left(name):
-    assert check(OTHERS[name]) == ["rms_norm"]
+@pytest.mark.parametrize("route", [through_backend, through_export])
+@pytest.mark.parametrize("name", READ)
+def test_the_models_constants_are_kept(name, route):
+    assert [entry.outcome for entry in check_extremes(READ[name], route).swapped] == ["quantized_rms_norm"]
+
+
+def test_a_floor_that_is_a_tensor_and_a_product_with_the_inverse():
+    assert [entry.outcome for entry in check_extremes(by_inverse).swapped] == ["quantized_rms_norm"]
+
+
+REFUSED = {
+    "nan_to_num(0.0)": lambda y: ((y / (s := peaks(y).clamp(min=1e-10) / 448)).nan_to_num(0.0).to(E4M3), s),
+    "where(1.0)": lambda y: over(y, torch.where((s := peaks(y)) == 0, 1.0, s / 448)),
+    "add(1e-12)": lambda y: over(y, peaks(y) / 448 + 1e-12),
+    "clamp(1e+20)": lambda y: over(y, peaks(y).clamp(max=1e20) / 448),
+    "clamp(-447, 447)": lambda y: ((y / (s := peaks(y) / 448)).clamp(-447, 447).to(E4M3), s),
+    "div(): the op's quotient": lambda y: over(y, peaks(y) / 447),
+    "round()": lambda y: ((y / (s := peaks(y) / 448)).round().to(E4M3), s),
+    "to(torch.int8): it truncates": lambda y: by_rows(y, torch.int8, 127),
+    "to(torch.bfloat16)": lambda y: over(y, (peaks(y) / 448).to(BF16)),
+    "amax(-1, True)": lambda y: over(y, y.amax(-1, True) / 448),
+    "flip(0)": lambda y: over(y, (peaks(y) / 448).flip(0)),
+    "amax(-1, True): the graph needs": lambda y: (over(y, (s := peaks(y)).clamp(min=1e-4) / 448)[0], s),
+}
+
+
+@pytest.mark.parametrize("step", REFUSED)
+def test_any_other_step_is_left_and_named(step):
+    report = check_extremes(REFUSED[step])
+    assert [entry.outcome for entry in report.swapped] == ["rms_norm"]
+    assert [(entry.kind, entry.outcome[: len(step)]) for entry in report.left] == [("quantization", step)]
+
+
+def test_scales_in_float16_are_left_since_small_ones_lose_digits():
+    def function(x):
+        return over(y := F.rms_norm(x, (64,)), peaks(y) / 448)
+
+    run, report = through_backend(function, ())
+    run(randn(2, 64, dtype=torch.half))
+    assert "in float16" in report.left[0].outcome and report.swapped[0].outcome == "rms_norm"
+
+
+def test_a_scale_from_another_row_is_left():
+    assert check(lambda y: over(y.view(-1, 6), (peaks(y) / 448).view(6))) == ["rms_norm"]
+
+
+@pytest.mark.parametrize("dtype", [E4M3, FLOAT4])
+def test_torchaos_scales_at_the_ends_of_their_range(dtype):
+    assert [entry.outcome for entry in check_extremes(mx(dtype)).swapped] == ["quantized_rms_norm"]
 
 
 @pytest.mark.parametrize("dtype", [E4M3, FLOAT4])
@@ -103,6 +182,16 @@ def test_torchaos_other_modes_are_left(mode):
 @pytest.mark.parametrize("has_scale", [False, True])
 def test_torchaos_nvfp4(has_scale):
     assert check(nvfp4(randn(1).abs()[0] / 100 + 0.01 if has_scale else None), step=0.4) == ["quantized_rms_norm"]
+
+
+def test_nvfp4_with_the_inverse_of_a_scale():
+    inverse = randn(1).abs()[0] + 50
+    quantize = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor").nvfp4_quantize
+    assert check(lambda y: quantize(y, 16, 1 / inverse)[::-1], step=0.4) == ["quantized_rms_norm"]
+
+
+def test_torchaos_mxfp8_in_an_exported_program():
+    assert check(mx(E4M3), through_export, step=0.34) == ["quantized_rms_norm"]
 
 
 @pytest.mark.gpu

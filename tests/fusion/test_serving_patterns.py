@@ -126,6 +126,9 @@ NOT_ROTATIONS = {
     "the rest repeated": lambda y, c, s: torch.cat([halves(y[..., :4], c[..., :4], s[..., :4]), y[..., :4]], -1),
     "a table from the result": lambda y, c, s: halves(y, y.cos(), s),
     "the result needed too": lambda y, c, s: (halves(y, c, s), y),
+    "a half without NaN": lambda y, c, s: y * c + torch.cat((-y[..., 4:], y[..., :4].nan_to_num()), -1) * s,
+    "a far bound": lambda y, c, s: y * c + (torch.cat((-y[..., 4:], y[..., :4]), -1) * s).clamp(max=1e9),
+    "a half written over": lambda y, c, s: torch.cat((y[..., 4:].neg_(), y[..., :4]), -1) * s + y * c,
     "rounded first": lambda y, c, s: halves(y.bfloat16(), c, s).bfloat16(),
     "wider tables": lambda y, c, s: halves(y, c.double(), s.double()).float(),
 }

@@ -239,6 +239,8 @@ BAD = [
     (lambda: quantized(input=randn(2, 24), block_size=16, out_dtype=FLOAT4), ValueError, "multiple of block_size=16"),
     (lambda: quantized(input=randn(2, 7), out_dtype=FLOAT4), ValueError, "multiple of 2, got 7"),
     (lambda: quantized(block_size=32, swizzled=True, scales_out=randn(512)), RuntimeError, "must be torch.float8_e8m0"),
+    (lambda: quantized(amax_floor=-1.0), ValueError, "amax_floor must be finite.*-1.0"),
+    (lambda: quantized(amax_floor=0.1, scale=randn(1)), ValueError, "amax_floor=0.1 needs computed scales"),
     (lambda: quantized(scale=0.1), TypeError, "scale must be a tensor"),
     (lambda: quantized(scale=randn(2)), RuntimeError, r"scale must be one.*\(2,\)"),
     (lambda: quantized(scale=randn(1).half()), RuntimeError, "scale must be one.*float16"),

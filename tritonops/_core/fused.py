@@ -32,7 +32,11 @@ class Steps(TypedDict, total=False):
     pre_add_bias: Tensor | None
 
 
-APPENDED = ("post_scale", "pre_add_bias")  # newer than some ops' own keywords, which they follow in schemas
+APPENDED = (
+    "post_scale",
+    "pre_add_bias",
+    "amax_floor",
+)  # newer than some ops' own keywords, which they follow in schemas
 
 
 class Fused(Out, Steps):

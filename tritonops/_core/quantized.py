@@ -16,7 +16,8 @@ FLOAT4, E4M3, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e
 TOPS = {E4M3: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0, FLOAT4: 6.0}  # the largest magnitude of each
 NVFP4_BLOCK, MX_BLOCK = 16, 32
 BLOCK_SIZES = (NVFP4_BLOCK, MX_BLOCK, 64, 128, 256)
-LEAST_PEAK = 1e-10  # so that a block of zeros has a scale that can be divided by
+AMAX_FLOOR = 1e-10  # by default, so that a block of zeros has a scale that can be divided by
+LEAST_E8M0_SCALE = 2.0**-127  # and its largest is the inverse
 LEAST_NVFP4_SCALE = 2.0**-6  # float8_e4m3fn's least normal number
 SWIZZLE_ROWS, SWIZZLE_BLOCKS = 128, 4  # of the scales that a block-scaled product reads as one run of 512 bytes
 
@@ -28,6 +29,7 @@ class Quantized(Fused, total=False):
     scales_out: Tensor | None
     swizzled: bool
     global_scale: Tensor | None  # NVFP4's `scale` in a schema, where `scale` itself means that no scales are computed
+    amax_floor: float | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Format:
     scales_dtype: torch.dtype | None  # None where the call gives the one scale
     power_of_two: bool
     swizzled: bool
+    least_scale: float  # before any rounding
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Format:
@@ -52,7 +55,11 @@ class Format:
             scales_dtype = None
         elif swizzled or (scales_out is not None and scales_out.dtype == E8M0):
             scales_dtype = E8M0
-        return cls(dtype, block, scales_dtype, bool(keywords.get("power_of_two")) or scales_dtype == E8M0, swizzled)
+        floor = keywords.get("amax_floor")
+        least = (AMAX_FLOOR if floor is None else float(floor)) / TOPS.get(dtype, 1.0)
+        least = {E4M3: LEAST_NVFP4_SCALE, E8M0: max(least, LEAST_E8M0_SCALE)}.get(scales_dtype, least)
+        power_of_two = bool(keywords.get("power_of_two")) or scales_dtype == E8M0
+        return cls(dtype, block, scales_dtype, power_of_two, swizzled, least)
 
     @property
     def top(self) -> float:
@@ -61,6 +68,11 @@ class Format:
     @property
     def is_nvfp4(self) -> bool:
         return self.block == NVFP4_BLOCK
+
+    @property
+    def saturates(self) -> bool:
+        """Whether its scales keep to both ends of float8_e8m0fnu's range. A block at the lower end has zeros."""
+        return self.power_of_two and self.least_scale == LEAST_E8M0_SCALE
 
     def blocks(self, width: int) -> int:
         return 1 if self.block is None else cdiv(width, self.block)

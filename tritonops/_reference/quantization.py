@@ -12,8 +12,6 @@ from torch import Tensor
 from .._core.quantized import (
     E4M3,
     FLOAT4,
-    LEAST_NVFP4_SCALE,
-    LEAST_PEAK,
     SWIZZLE_BLOCKS,
     SWIZZLE_ROWS,
     TOPS,
@@ -29,10 +27,9 @@ def exact_scales(y: Tensor, format: Format, scale: Tensor | None) -> Tensor:
     width = y.shape[-1]
     size, count = format.block or width or 1, format.blocks(width)
     peaks = F.pad(y.abs(), (0, size * count - width)).unflatten(-1, (count, size)).amax(-1)
-    if not format.is_nvfp4:
-        return (peaks.clamp(min=LEAST_PEAK) / format.top).float()
     scales = peaks / format.top if scale is None else peaks / format.top / scale.reshape(())
-    return scales.clamp(LEAST_NVFP4_SCALE, TOPS[E4M3]).float()
+    most = TOPS[E4M3] if format.is_nvfp4 else 1 / format.least_scale if format.saturates else None
+    return scales.clamp(format.least_scale, most).float()
 
 
 def scales_of(y: Tensor, format: Format, scale: Tensor | None) -> Tensor:
@@ -51,6 +48,8 @@ def divisors(y: Tensor, format: Format, scales: Tensor | None, scale: Tensor | N
     each = y.new_ones(()) if scale is None else scale.reshape(()).to(y.dtype)
     if scales is None:
         return each
+    if format.saturates:
+        scales = scales.masked_fill(scales == format.least_scale, 1)
     return each * (scales if format.block is None else scales.repeat_interleave(format.block, -1)[..., : y.shape[-1]])
 
 

@@ -28,6 +28,14 @@ class Stage(enum.Enum):
     DESTINATION = enum.auto()  # a larger tensor that it can store into
 
 
+class Refused(Exception):
+    """Raised by a rule that finds steps which look like its own, and are not. The report then names the node."""
+
+    def __init__(self, node: Node, kind: str, reason: str) -> None:
+        super().__init__(reason)
+        self.node, self.kind = node, kind
+
+
 FINDERS: dict[str, list[Finder]] = defaultdict(list)
 GROWERS: dict[Stage, list[Grower]] = defaultdict(list)
 JOINERS: list[Joiner] = []

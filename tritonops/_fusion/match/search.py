@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Hashable, Iterable, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -16,7 +16,7 @@ from ..graph.memory import Memory
 from ..graph.metadata import unfit
 from . import legality, patterns
 from .match import Declined, Match
-from .rules import FINDERS, GROWERS, JOINERS, OWN_CALL, Stage
+from .rules import FINDERS, GROWERS, JOINERS, OWN_CALL, Grower, Refused, Stage
 
 for _module in pkgutil.iter_modules(patterns.__path__):  # importing a pattern registers it
     importlib.import_module(f"{patterns.__name__}.{_module.name}")
@@ -64,14 +64,14 @@ class Search:
             try:
                 if anchor in barred:
                     raise Declined(barred[anchor])
-                found.matches[anchor] = self._legal(_grown(bare, Stage), barred)
+                found.matches[anchor] = self._legal(_grown(bare, Stage, found), barred)
             except Declined as declined:
                 if calls.own_op(anchor) is None:  # ours stays ours
                     found.left[anchor] = bare.op, str(declined)
         everything = [match for matches in found.matches.values() for match in matches]
         for joined in [match for join in JOINERS for match in join(everything)]:
             with suppress(Declined):
-                found.matches[joined.anchor][:0] = self._legal(_grown(joined, [Stage.STORE]), barred)
+                found.matches[joined.anchor][:0] = self._legal(_grown(joined, [Stage.STORE], found), barred)
 
     def _legal(self, candidates: Iterable[Match], barred: Collection[Node]) -> list[Match]:
         """The longest first.
@@ -105,9 +105,15 @@ class Search:
         return list(kept.values())
 
 
-def _grown(start: Match, stages: Iterable[Stage]) -> list[Match]:
+def _grown(start: Match, stages: Iterable[Stage], found: Found) -> list[Match]:
+    def longer(grow: Grower, match: Match) -> Iterator[Match]:
+        try:
+            yield from grow(match)
+        except Refused as refused:
+            found.left[refused.node] = refused.kind, str(refused)
+
     matches = [start]
     for stage in stages:
         rules = GROWERS[stage]
-        matches = [each for match in matches for each in chain([match], *(grow(match) for grow in rules))]
+        matches = [each for match in matches for each in chain([match], *(longer(grow, match) for grow in rules))]
     return matches

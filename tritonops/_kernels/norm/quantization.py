@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from ..._core.geometry import View
-from ..._core.quantized import E4M3, FLOAT4, LEAST_NVFP4_SCALE, LEAST_PEAK, TOPS, Format
+from ..._core.quantized import E4M3, FLOAT4, LEAST_E8M0_SCALE, TOPS, Format
 from ..._core.target import Target
 from ..common.axes import Constant, constants
 from .encoding import Encoding, bits_of, encode, float_of
@@ -18,16 +19,19 @@ from .statistics import peaks
 from .swizzle import Swizzle, clear_padding, store_swizzled
 from .tiles import Operands, Tile, Tiling, locate_coarse, store
 
-_LEAST_PEAK = tl.constexpr(LEAST_PEAK)
-_LEAST_NVFP4_SCALE, _MOST_NVFP4_SCALE = tl.constexpr(LEAST_NVFP4_SCALE), tl.constexpr(TOPS[E4M3])
+_MOST_NVFP4_SCALE, _MOST_E8M0_SCALE = tl.constexpr(TOPS[E4M3]), tl.constexpr(1 / LEAST_E8M0_SCALE)
+_LIFT = tl.constexpr(2.0**24)  # makes any denormal float32 a normal one
 
 
 class QuantizationArgs(NamedTuple):
     encoding: Encoding
     swizzle: Swizzle | None
+    least_scale: float
     BLOCK: Constant  # 0 for the whole row
     POWER_OF_TWO: Constant
     NVFP4: Constant
+    SATURATES: Constant
+    DENORMAL: Constant  # whether a scale can be
     HOLDS_ROW: Constant  # whether the scale is a row's, and all its tiles are at hand
 
 
@@ -47,7 +51,9 @@ class Quantization(LastStep):
         options = QuantizationArgs(
             Encoding.of(format.dtype, target),
             Swizzle.of(self.rows, format.blocks(length), flat) if flat else None,
+            format.least_scale,
             **constants(BLOCK=format.block or 0, POWER_OF_TWO=format.power_of_two, NVFP4=format.is_nvfp4),
+            **constants(SATURATES=format.saturates, DENORMAL=format.least_scale < torch.finfo(torch.float32).tiny),
             HOLDS_ROW=tl.constexpr(by_row and not step_cols),
         )
         reduce_peaks, walk = scale_rows if by_row and step_cols else None, constants(STEPS=0, BY_TILE=False)
@@ -76,7 +82,7 @@ def store_quantized(
         if quantization.BLOCK > 0:
             y = _scale_blocks(tensors, tiling, tiles[k], y, 1.0 / scale, quantization)
         else:
-            y *= 1.0 / scale
+            y = _divided(y, 1.0, scale, quantization)
         _store_codes(tensors, tiling, tiles[k], encode(y, quantization.encoding))
     if quantization.swizzle is not None:
         if tiles[0].start == 0:  # once, even where `streamed` takes many steps
@@ -108,23 +114,45 @@ def _scale_blocks(
     else:
         block = tl.arange(0, tiling.COLS // BLOCK)[None, :] + tile.start // BLOCK
         store_swizzled(tensors, tiling, tile, block, stored, quantization.swizzle.BLOCKS, quantization.swizzle)
-    return tl.reshape(tl.reshape(y, SHAPE) * (inverse / scales)[:, :, None], y.shape)
+    return tl.reshape(_divided(tl.reshape(y, SHAPE), inverse, scales[:, :, None], quantization), y.shape)
 
 
 @triton.jit
 def _scales(magnitudes: tl.tensor, inverse: tl.tensor, quantization: QuantizationArgs) -> tl.tensor:
     """One for the last axis. `tl.max` drops NaN, but as integers the magnitudes keep their order, with NaN on top."""
     peak = float_of(tl.max(bits_of(magnitudes), -1))
+    least = tl.cast(quantization.least_scale, tl.float32)
     if quantization.NVFP4:
         scales = peak * (inverse * (1.0 / quantization.encoding.TOP))
-        scales = tl.clamp(scales, _LEAST_NVFP4_SCALE, _MOST_NVFP4_SCALE, propagate_nan=tl.PropagateNan.ALL)
+        scales = tl.clamp(scales, least, _MOST_NVFP4_SCALE, propagate_nan=tl.PropagateNan.ALL)
         bits = bits_of(scales)  # to three bits of fraction, ties to even
         scales = tl.where(scales == scales, float_of(bits + 0x7FFFF + (bits >> 20 & 1) & 0x7FF00000), scales)
     else:
-        scales = tl.maximum(peak, _LEAST_PEAK, propagate_nan=tl.PropagateNan.ALL) * (1.0 / quantization.encoding.TOP)
-        if quantization.POWER_OF_TWO:  # any fraction carries into the exponent
-            scales = tl.where(scales == scales, float_of(bits_of(scales) + 0x7FFFFF & 0x7F800000), scales)
+        scales = tl.maximum(peak * (1.0 / quantization.encoding.TOP), least, propagate_nan=tl.PropagateNan.ALL)
+        if quantization.SATURATES:
+            scales = tl.minimum(scales, _MOST_E8M0_SCALE, propagate_nan=tl.PropagateNan.ALL)
+        if quantization.POWER_OF_TWO & quantization.DENORMAL:
+            scales = tl.where(scales < 1.0, _rounded_up(scales * _LIFT) * (1.0 / _LIFT), _rounded_up(scales))
+        elif quantization.POWER_OF_TWO:
+            scales = _rounded_up(scales)
     return scales
+
+
+@triton.jit
+def _rounded_up(scales: tl.tensor) -> tl.tensor:
+    """To a power of two: any fraction carries into the exponent."""
+    return tl.where(scales == scales, float_of(bits_of(scales) + 0x7FFFFF & 0x7F800000), scales)
+
+
+@triton.jit
+def _divided(y: tl.tensor, inverse: tl.tensor, scales: tl.tensor, quantization: QuantizationArgs) -> tl.tensor:
+    """`y * inverse / scales`, with one division for each scale."""
+    if quantization.SATURATES:
+        scales = tl.where(scales == quantization.least_scale, 1.0, scales)
+    elif quantization.DENORMAL:  # whose inverse would be infinite
+        lift = tl.where(scales < 1.0, _LIFT, 1.0)
+        y, scales = y * lift, scales * lift
+    return y * (inverse / scales)
 
 
 @triton.jit

@@ -60,6 +60,7 @@ def quantized_rms_norm(
     `q` is float8_e4m3fn, or by `out_dtype` float8_e5m2, int8 or float4_e2m1fn_x2. There is a scale for each row,
     or for each `block_size` elements of it, or the one `scale` that is given. float4 in blocks of 16 is NVFP4, where
     `scale` multiplies the blocks' own. `swizzled` lays the scales out for Blackwell's block-scaled products.
+    A block's largest magnitude counts as at least `amax_floor`, by default 1e-10.
     """
     quantizer = _Quantizer(input, keywords)
     require_shape(input.shape[-1:], weight=weight)
@@ -153,6 +154,11 @@ def _require_format(format: Format, given: Quantized, width: int) -> None:
     if (dtype == FLOAT4 or format.swizzled) and width % (block or 2) != 0:
         whole = f"block_size={block}" if block else "2"
         raise ValueError(f"for float4 or swizzled scales, input's last size must be a multiple of {whole}, got {width}")
+    if (floor := given.get("amax_floor")) is not None:
+        if not 0 <= floor < math.inf:
+            raise ValueError(f"amax_floor must be finite and not negative, got {floor}")
+        if format.is_nvfp4 or format.scales_dtype is None:
+            raise ValueError(f"amax_floor={floor} needs computed scales, and NVFP4 has a floor of its own")
     if scales_out is not None and format.scales_dtype not in (None, scales_out.dtype):
         wanted = format.scales_dtype if format.is_nvfp4 or format.swizzled else "float32 or float8_e8m0fnu"
         raise RuntimeError(f"scales_out must be {wanted}, got {scales_out.dtype}")

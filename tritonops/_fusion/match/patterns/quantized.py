@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from ...._core.quantized import E8M0, FLOAT4
+from ...graph import calls
 from ...graph.derived import aten, cast, derive, size
 from ...graph.memo import memo
 from ...graph.metadata import Operand, constant, same_sizes, value
@@ -51,6 +52,8 @@ class Quantized(Match):
 @grows(Stage.TAIL)
 def quantized(norm: Match) -> Iterator[Match]:
     if norm.op not in ("layer_norm", "rms_norm") or len(value(norm.arguments["normalized_shape"])) != 1:
+        return
+    if calls.widened(norm.last):  # the match that ends before the cast reads it as one of the quantizer's steps
         return
     known, key = memo(), (quantized, norm.last, *norm.last.users)
     if key not in known:
