@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import listed
-from tritonops.bench._cases.eager import NotApplicable, formula
+from tritonops.bench._cases.eager import NotApplicable, formula, unquantized
 from tritonops.bench._cases.quantizers import swizzle
 
 from tritonops._integration.operator import OPERATORS
@@ -43,7 +43,8 @@ def independently(subject):
 
 def _unrounded_codes(op, input, scale=None, block_size=None, power_of_two=False, swizzled=False, **given):
     """With scales of 1: a result is judged by the product of the two, from which its right scales follow."""
-    y = formula(op, given)(input, normalized_shape=input.shape[-1:], **given)
+    given.pop("amax_floor", None)
+    y = unquantized(op, given)(input, normalized_shape=input.shape[-1:], **given)
     codes, blocks = y if scale is None else y / scale.reshape(()), -(-y.shape[-1] // block_size) if block_size else 1
     if scale is not None and block_size is None:
         return [codes]

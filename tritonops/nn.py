@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._core.activation import Activation, parse_activation
-from ._core.fused import EPILOGUE, PRE_STATISTICS, PROLOGUE
+from ._core.fused import AFTER, BEFORE, EPILOGUE
 from ._integration.operator import OPERATORS
 from ._integration.schema import Ints
 from ._kernels.common.epilogue import accumulator
@@ -63,8 +63,7 @@ __all__ = [
 ]
 
 # What `forward` takes by keyword, where the op does. Destinations are left out, since training could not honour them.
-_BEFORE = (*PROLOGUE, *PRE_STATISTICS, "pre_eps", "pre_activation", "return_sum")
-_OPERANDS = (*_BEFORE, "post_scale", *EPILOGUE, "post_mul_offset")
+_OPERANDS = (*BEFORE, "pre_eps", "return_sum", *(name for name in AFTER if name != "activation"), "post_mul_offset")
 
 
 class _OnKernels(OnKernels):

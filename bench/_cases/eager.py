@@ -90,8 +90,14 @@ def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formu
     return steps
 
 
+def unquantized(op: str, given: Iterable[str]) -> Formula:
+    """The norm inside a quantized one."""
+    given = set(given)
+    return formula(op, given, _gated_by_rows if "gate" in given else None)
+
+
 def _quantized(op: str, given: Iterable[str]) -> Formula:
-    norm = formula(op, given)
+    norm = unquantized(op, given)
 
     def steps(
         input: Tensor,
@@ -171,6 +177,14 @@ def _gated_rms_norm(
     else:
         y = _affine(F.rms_norm(x.unflatten(-1, (-1, group_size)), [group_size], None, eps).flatten(-2), weight, None)
     return y if gate_first else y * gate
+
+
+def _gated_by_rows(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, weight_offset: float = 0.0, **arguments: Any
+) -> Tensor:
+    return _gated_rms_norm(
+        input, weight=weight + weight_offset if weight is not None and weight_offset else weight, **arguments
+    )
 
 
 def _rotary_rms_norm(

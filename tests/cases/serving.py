@@ -154,6 +154,17 @@ QUANTIZED = [
     Case("static scale of long rows", lambda: quantized(randn(1, LONG), scale=torch.tensor([[0.01]]))),
     Case("zeros quantized", lambda: quantized(torch.zeros(2, 64), block_size=32)),
     Case("a floor of its own", lambda: quantized(uneven(3, 96), block_size=32, amax_floor=2.0)),
+    Case(
+        "a gate behind a residual, quantized",
+        lambda: into_all(uneven(3, 96, dtype=BF16), gate=randn(96, 3).T, weight_offset=1.0, post_add=randn(96)),
+    ),
+    Case(
+        "a gate first, quantized",
+        lambda: quantized(randn(3, 96, dtype=BF16), gate=randn(3, 96), gate_first=True, block_size=32),
+    ),
+    Case(
+        "a gate of long rows, quantized", lambda: quantized(randn(1, LONG), gate=randn(1, LONG), gate_activation="tanh")
+    ),
     Case("one quantized row", lambda: call("quantized_layer_norm", randn(40))),
     Case("quantized rows of one", lambda: quantized(randn(3, 1))),
     Case("quantized empty batch", lambda: quantized(randn(0, 64), block_size=32)),

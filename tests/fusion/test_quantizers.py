@@ -71,6 +71,27 @@ def test_eight_bits(quantize, route):
     assert check(quantize, route) == ["quantized_rms_norm"]
 
 
+GATED = {
+    "rms_norm + gate": lambda x, w, z: F.rms_norm(x, (64,), w, 1e-3) * F.silu(z),
+    "gate + rms_norm": lambda x, w, z: F.rms_norm(x * z.sigmoid(), (64,), eps=1e-3) * w,
+    "gated_rms_norm": lambda x, w, z: tritonops.gated_rms_norm(x, z, w, gate_first=True),
+}
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_a_gated_norm(name):
+    def function(*arguments):
+        return by_rows(GATED[name](*arguments))
+
+    torch.manual_seed(0)
+    arguments = randn(3, 64), randn(64), randn(3, 64)
+    run, report = through_backend(function, arguments)
+    torch.testing.assert_close(stands_for(*run(*arguments)), stands_for(*function(*arguments)), rtol=1e-4, atol=0)
+    assert [(entry.kind, entry.outcome) for entry in report.swapped] == [
+        (f"{name} + quantization", "quantized_rms_norm")
+    ]
+
+
 def test_under_dynamic_shapes():
     assert check(by_rows, dynamic=True) == ["quantized_rms_norm"]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from .fused import Fused
+from .fused import Fused, Gated, Keyword
 from .geometry import cdiv
 
 FLOAT4, E4M3, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -29,7 +29,11 @@ class Quantized(Fused, total=False):
     scales_out: Tensor | None
     swizzled: bool
     global_scale: Tensor | None  # NVFP4's `scale` in a schema, where `scale` itself means that no scales are computed
-    amax_floor: float | None
+    amax_floor: Annotated[float | None, Keyword(batch=2)]
+
+
+class GatedQuantized(Quantized, Gated):
+    pass
 
 
 @dataclass(frozen=True)

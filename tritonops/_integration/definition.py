@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.fused import APPENDED
+from .._core.fused import parameters_of
 from .._core.target import Target
 from .._runtime.planning import Arguments, Call, Request, Views, result_slot
 from .schema import FLOATS, SPELLINGS
@@ -20,8 +20,6 @@ Family = Literal[
     "row norms", "channel norms", "other norms", "pooling", "elementwise", "matrix products", "dense convolution",
     "depthwise convolution",
 ]  # fmt: skip
-
-_OFF = {"bool": False, "float": 0.0}  # the default of a shared keyword, where it is not None
 
 
 class Sharding(NamedTuple):
@@ -200,7 +198,4 @@ def _parameters(body: Callable[..., Call]) -> Iterator[inspect.Parameter]:
         if parameter.kind != parameter.VAR_KEYWORD:
             yield parameter
             continue
-        keywords = body.__globals__[parameter.annotation.removeprefix("Unpack[").removesuffix("]")]
-        for name in sorted(keywords.__annotations__, key=APPENDED.__contains__):
-            written = keywords.__annotations__[name].__forward_arg__
-            yield inspect.Parameter(name, parameter.KEYWORD_ONLY, default=_OFF.get(written), annotation=written)
+        yield from parameters_of(body.__globals__[parameter.annotation.removeprefix("Unpack[").removesuffix("]")])

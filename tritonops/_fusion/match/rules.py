@@ -25,6 +25,7 @@ class Stage(enum.Enum):
     EPILOGUE = enum.auto()
     TAIL = enum.auto()  # what makes it another op after that, such as a gate or a rotation
     STORE = enum.auto()  # what that op, or a joined one, can still do before it stores
+    QUANTIZATION = enum.auto()
     DESTINATION = enum.auto()  # a larger tensor that it can store into
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..._core.activation import parse_activation
+from ..._core.activation import Activation, parse_activation
 from ..._core.fused import EPILOGUE, OPERANDS, PROLOGUE, Steps
 from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
@@ -20,7 +20,7 @@ from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.reduction import Reduction
 from ..._reference.fused import activate, take_steps
 from ..._runtime.planning import Call, Result, Views, result_slot
-from ..checks import require_broadcast, require_floats
+from ..checks import require_broadcast, require_floats, require_shape
 
 
 def sizes_of(view: View, fixed: Collection[int]) -> Sizes:
@@ -64,6 +64,13 @@ def rms_eps(eps: float | None, dtype: torch.dtype) -> float:
 def require_weight(weight: Tensor | None, weight_offset: float) -> None:
     if weight_offset and weight is None:
         raise ValueError(f"weight_offset={weight_offset} needs a weight, got None")
+
+
+def gate_role(input: Tensor, gate: Tensor, activation: Activation, first: bool) -> str:
+    """Checks a gate. The kernels take it as one of their two factors, to which they apply its activation."""
+    require_shape(input.shape, gate=gate)
+    parse_activation(activation, "gate_activation")
+    return "pre_mul" if first else "post_mul"
 
 
 class Fusions:

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from ..._core.fused import PROLOGUE
 from ..._core.geometry import View, dense_strides
 from ..._core.quantized import (
     BLOCK_SIZES,
@@ -19,6 +20,7 @@ from ..._core.quantized import (
     NVFP4_BLOCK,
     TOPS,
     Format,
+    GatedQuantized,
     Quantized,
     given_scale,
     swizzled_sizes,
@@ -32,7 +34,7 @@ from ..._reference import norms as reference
 from ..._reference.quantization import divisors, scales_of, swizzled
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, require_rank, require_shape
-from .fusions import Fusions, along, over_rows, require_weight, rms_eps
+from .fusions import Fusions, along, gate_role, over_rows, require_weight, rms_eps
 
 
 def _traced(arguments: Arguments, op: Callable[[Arguments], Any]) -> Any:
@@ -53,7 +55,7 @@ def quantized_rms_norm(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
-    **keywords: Unpack[Quantized],
+    **keywords: Unpack[GatedQuantized],
 ) -> Call:
     """`rms_norm` over the last dim, with fusions, as `(q, scales)` of which `q * scales` stands for the result.
 
@@ -61,13 +63,27 @@ def quantized_rms_norm(
     or for each `block_size` elements of it, or the one `scale` that is given. float4 in blocks of 16 is NVFP4, where
     `scale` multiplies the blocks' own. `swizzled` lays the scales out for Blackwell's block-scaled products.
     A block's largest magnitude counts as at least `amax_floor`, by default 1e-10.
+    With a `gate` the norm is `gated_rms_norm`, without groups.
     """
     quantizer = _Quantizer(input, keywords)
     require_shape(input.shape[-1:], weight=weight)
     require_weight(weight, weight_offset)
     epsilon = rms_eps(eps, quantizer.fused.dtype)
     formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None)
-    return quantizer.call(formula, lambda s: reference.rms_norm(s, s.shape[-1:], weight, epsilon, weight_offset))
+    if (gate := keywords.get("gate")) is None:
+        return quantizer.call(formula, lambda s: reference.rms_norm(s, s.shape[-1:], weight, epsilon, weight_offset))
+    activation, first = keywords["gate_activation"], keywords["gate_first"]
+    for name in PROLOGUE if first else ("pre_mul", "post_mul"):
+        if keywords.get(name) is not None:
+            raise ValueError(f"a gate with gate_first={first} excludes {name}")
+
+    def gated(s: Tensor) -> Tensor:
+        scale = weight.to(s.dtype) + weight_offset if weight is not None and weight_offset else weight
+        return reference.gated_rms_norm(s, gate, scale, epsilon, activation, first, groups=1)
+
+    return quantizer.call(
+        replace(formula, gate_activation=activation), gated, gate_role(input, gate, activation, first)
+    )
 
 
 @operator(_FACTS)
@@ -95,13 +111,15 @@ class _Quantizer:
         if self._scale is not None:
             _require_scale(self._scale, self._format, given)
 
-    def call(self, formula: Formula, norm: Callable[[Tensor], Tensor]) -> Call:
+    def call(self, formula: Formula, norm: Callable[[Tensor], Tensor], gate: str | None = None) -> Call:
+        """`gate` is the role of that operand, if it is given."""
         format, (*rows, width) = self._format, self._shape
         scales = [] if format.scales_dtype is None else [contiguous(self._scales_shape, format.scales_dtype)]
 
         def lower(views: Views) -> Problem:
             operands = self.fused.operands(views, before_sum=1 + len(scales))
             operands |= along(views, [len(rows)], weight="weight", bias="bias")
+            operands |= {gate: views["gate"]} if gate else {}
             operands["y"] = replace(operands["y"], dtype=torch.int8)
             if scale := views.get("scale") or views.get("global_scale"):
                 operands["static_scale"] = replace(scale, shape=(), strides=())
@@ -115,7 +133,9 @@ class _Quantizer:
                 operands["scales"] = views["result1"] if is_float32 else replace(views["result1"], dtype=torch.uint8)
             is_one_block = format.block and format.block >= width and not (format.swizzled or format.is_nvfp4)
             step = Quantization(replace(format, block=None) if is_one_block else format, math.prod(rows), flat)
-            return over_rows(operands, replace(self.fused.formula(formula), last_step=step))
+            whole = replace(self.fused.formula(formula), last_step=step)
+            # Unlike the prologue's sum, a product with the gate is not rounded.
+            return over_rows(operands, replace(whole, sum_dtype=None) if gate == "pre_mul" else whole)
 
         def compute(dtype: torch.dtype) -> list[Tensor]:
             y, *sums = unquantized.reference(dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation, parse_activation
+from ..._core.activation import Activation
 from ..._core.geometry import View
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts
@@ -19,7 +19,7 @@ from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import contiguous, require_broadcast, require_floats, require_rank, require_shape
 from ..shards import BY_ROWS
-from .fusions import along, over_rows, reduction, require_weight, rms_eps
+from .fusions import along, gate_role, over_rows, reduction, require_weight, rms_eps
 
 
 @operator(Facts("row norms", BY_ROWS, by_rows=True))
@@ -41,16 +41,15 @@ def gated_rms_norm(
     """
     require_floats(input=input)
     require_rank(input, 1)
-    require_shape(input.shape, gate=gate)
+    role = gate_role(input, gate, gate_activation, gate_first)
     require_shape(input.shape[-1:], weight=weight)
-    parse_activation(gate_activation, "gate_activation")
     width, last, epsilon = input.shape[-1], input.dim() - 1, rms_eps(eps, input.dtype)
     if group_size is not None and (group_size <= 0 or width % group_size != 0):
         raise ValueError(f"group_size must be a positive divisor of input's last size, {width}, got {group_size}")
     groups = 1 if group_size is None or width == 0 else width // group_size
 
     def lower(views: Views) -> Problem:
-        operands = {"x": views["input"], "y": views["result"], "pre_mul" if gate_first else "post_mul": views["gate"]}
+        operands = {"x": views["input"], "y": views["result"], role: views["gate"]}
         operands |= along(views, [last], weight="weight")
         grouped = {role: view.unflatten(last, int(groups)) for role, view in operands.items()}
         formula = Formula("square", eps=epsilon, gate_activation=gate_activation)

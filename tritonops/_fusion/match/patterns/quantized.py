@@ -19,6 +19,7 @@ from ..match import Declined, Match
 from ..rules import Stage, grows
 
 _MANTISSA = 23  # bits of a float32
+_OPS = {"layer_norm": "quantized_layer_norm", "rms_norm": "quantized_rms_norm", "gated_rms_norm": "quantized_rms_norm"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +50,11 @@ class Quantized(Match):
         return derive(aten.reshape.default, result, shape)
 
 
-@grows(Stage.TAIL)
+@grows(Stage.QUANTIZATION)
 def quantized(norm: Match) -> Iterator[Match]:
-    if norm.op not in ("layer_norm", "rms_norm") or len(value(norm.arguments["normalized_shape"])) != 1:
+    kept = dict(norm.arguments)
+    shape, group_size = kept.pop("normalized_shape", [None]), kept.pop("group_size", None)
+    if norm.op not in _OPS or len(value(shape)) != 1 or group_size is not None:
         return
     if calls.widened(norm.last):  # the match that ends before the cast reads it as one of the quantizer's steps
         return
@@ -59,8 +62,7 @@ def quantized(norm: Match) -> Iterator[Match]:
     if key not in known:
         known[key] = quantizers.find(norm.last)
     if (found := known[key]) is not None:
-        kept = {name: item for name, item in norm.arguments.items() if name != "normalized_shape"}
-        match = norm.becoming(f"quantized_{norm.op}", **kept | found.keywords)
+        match = norm.becoming(_OPS[norm.op], **kept | found.keywords)
         yield Quantized(
             match.op, match.arguments, norm.anchor, found.codes, norm.members | found.members,
             (*norm.steps, "quantization"), (found.scales, *norm.extras),
