@@ -27,6 +27,12 @@ def show(device: str | None) -> int:
         for entry in table.entries.values():
             print(f"  {entry.name}: {comparison(entry.heuristic_microseconds, entry.microseconds)}  {entry.config}")
             print(f"    {entry.key.call}; fixed sizes {list(entry.key.fixed)}, free sizes {list(entry.key.free)}")
+        for stack, _, name, times in table.verdicts.values():
+            print(
+                f"  {name}: {times.ours:.2f} us, Inductor {times.inductor:.2f} us, {'taken' if times.wins else 'left'}"
+            )
+            graphs = "with" if stack.cuda_graphs else "without"
+            print(f"    torch {stack.torch}, triton {stack.triton}, tritonops {stack.tritonops}, {graphs} CUDA graphs")
     for table in store.shipped_tables(store.SHIPPED).values():
         if _names(device, table.device):
             print(f"{table.device}: {_size(table)} shipped with tritonops")
@@ -46,7 +52,7 @@ def export(file: Path, device: str | None) -> None:
 
 def merge(file: Path) -> None:
     table = Table.read(file)
-    store.add(table.device, table.entries.values())
+    store.add(table.device, table.entries.values(), table.verdicts.values())
     print(f"Imported {_size(table)} for {table.device} into {store.path_of(table.device)}")
 
 
@@ -79,7 +85,8 @@ def _model(path: Path) -> str:
 
 
 def _size(table: Table) -> str:
-    return counted(len(table.entries), "entry", "entries")
+    verdicts = f" and {counted(len(table.verdicts), 'verdict')}" if table.verdicts else ""
+    return counted(len(table.entries), "entry", "entries") + verdicts
 
 
 def _nothing(device: str | None) -> str:

@@ -152,7 +152,7 @@ DAMAGE = {
     "nested too deeply": lambda document: b"[" * 1_000_000,
     "larger than the limit of 16 MiB": lambda document: json.dumps(document).encode() + b" " * files.MAX_BYTES,
     "not a tuning table": lambda document: b"[]",
-    "version 2, and only 1 is known: upgrade": _with(version=2),
+    "version 3, and only 1 and 2 are known: upgrade": _with(version=3),
     "is for Other GPU": _with(device="Other GPU"),
     "device must be printable": _with(device="\x1b[2J"),
     "entries must be a list": _with(entries={}),

@@ -3,7 +3,7 @@ import torch
 from fusion_support import checker, through_backend, through_export
 from model_support import exact_convolutions
 
-from tritonops._fusion.cost import kernels
+from tritonops._fusion.decide import rule
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +15,8 @@ def _inference():
 
 @pytest.fixture
 def cheap_ops(monkeypatch):
-    """Launches are free and our kernels twice as fast, so that the rule takes ops at the sizes of these tests too."""
-    for name, belief in (("LAUNCH", 0), ("HOST_CALL", 0), ("OPAQUE_CALL", 0), ("DOUBT", -0.5)):
-        monkeypatch.setattr(kernels, name, belief)
+    """Each op saves a pass and a launch, so that the rule takes them at the sizes of these tests too."""
+    monkeypatch.setattr(rule, "RULE", (*rule.RULE, rule.Row(2.0, 2, lambda match: True)))
 
 
 @pytest.fixture(params=[through_backend, through_export])

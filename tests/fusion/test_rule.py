@@ -14,14 +14,12 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tritonops
-from tritonops._fusion.cost import choice, window
-from tritonops._fusion.cost.layouts import converts_convolutions
+from tritonops._fusion.decide.choice import AS_FAST, NEIGHBOURS
+from tritonops._fusion.decide.layouts import converts_convolutions
 from tritonops._fusion.pipeline import rewrite_module
 from tritonops._fusion.settings import Settings
 
 HALF = torch.bfloat16
-NEIGHBOURS = "Inductor fuses it with its neighbours, which saves a pass or a launch"
-AS_FAST = "Inductor's kernel is about as fast"
 
 
 class Decided(BaseException):
@@ -59,6 +57,10 @@ def stem(*pool):
 
 def rms(x):
     return F.rms_norm(x, x.shape[-1:])
+
+
+def modulated(x, scale):
+    return F.layer_norm(x, x.shape[-1:]) * (1 + scale)
 
 
 def test_batch_norm_is_taken_only_with_a_pool():
@@ -104,9 +106,6 @@ def test_an_image_of_varying_size_is_judged_as_a_large_one():
 
 
 def test_rows_that_may_become_few_have_to_gain_more():
-    def modulated(x, scale):
-        return F.layer_norm(x, x.shape[-1:]) * (1 + scale)
-
     assert decide(modulated, empty(2, 1024, 3072), empty(2, 1, 3072))[0] == ["layer_norm + mul"]
     assert decide(modulated, empty(2, 300, 3072), empty(2, 1, 3072), dynamic=True)[0] == []
 
@@ -143,28 +142,32 @@ def test_an_exported_program_can_be_judged_as_for_inductor():
         assert [entry.kind for entry in report.left] == ["batch_norm"]
 
 
-def test_a_deep_model_takes_no_more_estimates_than_a_shallow_one(monkeypatch):
-    def stream(x, weight, depth):
-        for _ in range(depth):
-            x = x + F.linear(rms(x), weight)
-        return x
-
-    def estimates(depth):
-        with mock.patch.object(window, "Schedule", wraps=window.Schedule) as schedule:
-            taken, left = decide(stream, empty(8, 512), empty(512, 512), depth)
-        assert len(taken + left) == depth
-        return schedule.call_count
-
-    monkeypatch.setattr(choice, "_REACH", 12)
-    assert estimates(60) == estimates(20)
-
-
 def test_a_norm_is_left_where_it_would_split_a_pass():
-    x = empty(4096, 3072)
-    assert decide(lambda x: F.layer_norm(x, (3072,)), x)[0] == ["layer_norm"]
-    assert decide(lambda x: F.layer_norm(x.clamp(min=0) * x, (3072,)).abs(), x) == ([], [NEIGHBOURS])
+    x, scale = empty(4096, 3072), empty(1, 3072)
+    assert decide(modulated, x, scale)[0] == ["layer_norm + mul"]
+    assert decide(lambda x: modulated(x.clamp(min=0).abs(), scale), x) == ([], [NEIGHBOURS])
+    assert decide(lambda x: modulated(x, scale).abs(), x) == ([], [NEIGHBOURS])
     ids = torch.zeros(4096, dtype=torch.long, device=DEVICE)
-    assert decide(lambda ids, table: rms(F.embedding(ids, table)), ids, x) == ([], [NEIGHBOURS])
+    assert decide(lambda ids, table: modulated(F.embedding(ids, table), scale), ids, x) == ([], [NEIGHBOURS])
+
+
+def test_a_plain_row_norm_is_a_close_call_at_any_size():
+    for norm in (rms, nn.LayerNorm(3072).to(DEVICE, HALF)):
+        assert decide(Function(norm), empty(16384, 3072)) == ([], [AS_FAST])
+
+
+def test_a_global_pool_is_left_where_its_input_is_stored_anyway():
+    front, back = layers(nn.Conv2d(96, 96, 1, bias=False), nn.BatchNorm2d(96), nn.ReLU()), layers(nn.Conv2d(96, 96, 3))
+    x = image(16, 96, 56, 56)
+    for function in (lambda x: (back(y := front(x)), y.mean((2, 3))), lambda x: (front(x) + x).relu().mean((2, 3))):
+        assert not any("pool" in chain for chain in decide(function, x)[0])
+
+
+def test_large_windows_are_taken_and_small_ones_left():
+    x = image(16, 256, 40, 40)
+    assert decide(lambda x: F.max_pool2d(x, 13, 1, 6), x)[0] == ["max_pool2d"]
+    assert decide(lambda x: F.local_response_norm(x, 5), x)[0] == ["local_response_norm"]
+    assert decide(lambda x: F.max_pool2d(x, 3, 2, 1), x) == ([], [AS_FAST])
 
 
 def test_a_patched_model_is_judged_as_the_plain_one():
@@ -243,7 +246,7 @@ def test_quantization_is_taken_where_inductor_needs_a_second_kernel():
 
 def test_a_norm_is_left_before_a_layer_that_quantizes_its_input():
     quantization = pytest.importorskip("torchao.quantization")
-    model, x = layers(nn.LayerNorm(3072), nn.Linear(3072, 16)), empty(4096, 3072)
+    model, x = layers(nn.LayerNorm(80), nn.Linear(80, 16)), empty(100000, 80)
     assert decide(model, x)[0] == ["layer_norm"]
     quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
     assert decide(model, x) == ([], [NEIGHBOURS])
@@ -280,11 +283,11 @@ def test_short_rows_are_taken_and_usual_ones_left():
     assert decide(norm, empty(25000, 160)) == ([], [AS_FAST])
 
 
-def test_wans_gated_sum_and_modulated_norm_are_taken():
-    def block(x, attended, table, embedding, weight):
-        shift, scale, gate = (table + embedding.float()).chunk(3, 1)
-        x = (x.float() + attended * gate).type_as(x)
-        return x, F.linear((F.layer_norm(x.float(), (1536,)) * (1 + scale) + shift).type_as(x), weight)
+def test_a_gated_sum_joins_the_modulated_norm_behind_it():
+    def block(x, attended, table, weight):
+        shift, scale, gate = table.chunk(3, 1)
+        x = x + attended * gate
+        return x, F.linear(modulated(x, scale) + shift, weight)
 
-    rows, tables = [empty(1, 4680, 1536) for _ in "xy"], [empty(1, 3, 1536) for _ in "te"]
-    assert decide(block, *rows, *tables, empty(8, 1536))[0] == ["mul + add + layer_norm + mul + add"]
+    rows = [empty(1, 4680, 1536) for _ in "xy"]
+    assert decide(block, *rows, empty(1, 3, 1536), empty(8, 1536))[0] == ["mul + add + layer_norm + mul + add"]

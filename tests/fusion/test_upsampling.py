@@ -15,17 +15,19 @@ def enlarged(x, k, factor=2.0):
     return F.conv2d(F.interpolate(x.float(), scale_factor=factor, mode="nearest-exact").to(x.dtype), k)
 
 
-def is_transposed(function, *arguments, **inductor):
-    graphs = []
+def is_transposed(function, *arguments, skip=frozenset(), **inductor):
+    graphs, reported = [], []
 
     def backend(graph, _):
-        rewrite_module(graph, Settings("gains", inductor={"layout_optimization": True} | inductor))
+        report = rewrite_module(graph, Settings("gains", skip=skip, inductor={"layout_optimization": True} | inductor))
+        reported.extend(entry.kind for entry in report.swapped)
         graphs.append(graph)
         return graph
 
     torch.compiler.reset()
     agree(torch.compile(function, backend=backend, fullgraph=True)(*arguments), function(*arguments), strides=True)
-    return "as_strided" in graphs[0].code
+    assert reported == ["interpolate"] * ("as_strided" in graphs[0].code)
+    return bool(reported)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -36,6 +38,7 @@ def test_only_a_large_planar_image_for_a_channels_last_convolution(dtype):
     assert not is_transposed(enlarged, x[..., :8], k)
     assert not is_transposed(enlarged, x, k, 0.5)
     assert not is_transposed(enlarged, x, k, layout_optimization=False)
+    assert not is_transposed(enlarged, x, k, skip=tritonops.Backend(skip="interpolate").skip)
 
 
 def test_a_write_after_the_cast_is_not_seen():

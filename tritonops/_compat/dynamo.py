@@ -1,25 +1,72 @@
-"""Makes what `torch.compile` keeps, in memory and on disk, depend on state that is no argument of the graph."""
+"""Dynamo's guards and sizes.
+
+Makes what `torch.compile` keeps, in memory and on disk, depend on state that is no argument of the graph.
+"""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 from .dispatch import current_trace
 
 
-def guard_on(function: Callable[[], str]) -> None:
+def guard_on(function: Callable[[], object]) -> None:
     """The graph that Dynamo is making, if any, runs only while this module-level function gives what it gives now."""
+    guard_on_attribute(function.__module__, function.__name__, is_called=True)
+
+
+def guard_on_attribute(module: str, *names: str, is_called: bool = False) -> None:
+    """Likewise for `module.name.name`."""
     if current_trace() is None or torch.compiler.is_exporting():
         return
     from torch._dynamo import guards, source  # loaded by now
 
-    package, *path = function.__module__.split(".")
-    named = functools.reduce(source.AttrSource, (*path, function.__name__), source.ImportSource(package))  # type: ignore[arg-type]
-    guards.install_guard(source.CallFunctionNoArgsSource(named).make_guard(guards.GuardBuilder.EQUALS_MATCH))
+    package, *path = module.split(".")
+    named: Any = functools.reduce(source.AttrSource, (*path, *names), source.ImportSource(package))  # type: ignore[arg-type]
+    named = source.CallFunctionNoArgsSource(named) if is_called else named
+    guards.install_guard(named.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def after_each_compile(function: Callable[..., None]) -> None:
+    """Until `torch.compiler.reset()`."""
+    if function not in torch._dynamo.callback_handler.end_callbacks:
+        torch._dynamo.callback_handler.register_end_callback(function)
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """No fake mode or tracer sees the tensors of this block."""
+    return _python_dispatch._disable_current_modes()
+
+
+def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
+    """Unlike `mark_dynamic`, it is no error if the graph then fixes the size."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+class Sizes:
+    """The symbols of the graph that a size belongs to."""
+
+    def __init__(self, size: torch.SymInt) -> None:
+        self._environment: Any = size.node.shape_env
+        self._examples = getattr(self._environment, "backed_var_to_val", None) or self._environment.var_to_val
+
+    def example(self, symbol: Any) -> int:
+        return int(self._examples[symbol])
+
+    def admits(self, values: Mapping[Any, int]) -> bool:
+        """Whether the graph's guards hold with these values, and those of the first call for its other symbols."""
+        environment = self._environment
+        if not all(n > 1 and n in environment.var_to_range[symbol] for symbol, n in values.items()):
+            return False
+        conditions = (environment.replace(guard.expr) for guard in environment.guards)
+        return all(condition.xreplace(values).xreplace(self._examples) == True for condition in conditions)  # noqa: E712
 
 
 def key_caches_by(identity: str) -> None:

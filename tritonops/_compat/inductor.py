@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,17 @@ def compiler_named(compiler: Any, mode: str | None, options: dict[str, Any] | No
         return torch._TorchCompileWrapper(compiler, mode, options, None), {}
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     return inductor, inductor.get_compiler_config()
+
+
+def is_asked_to_tune(compiler: Any) -> bool:
+    """Whether it is Inductor, under one of the max-autotune modes."""
+    return isinstance(compiler, torch._TorchCompileInductorWrapper) and bool(compiler.config.get("max_autotune"))
+
+
+def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of another process's settings that differ in this one."""
+    own = compiler_named("inductor", None, None)[1]
+    return {name: option for name, option in options.items() if own.get(name, option) != option}
 
 
 def inductor_benchmarker() -> Any:

@@ -7,22 +7,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from .._core.files import cause, remove_drafts
 from .table import Entry, Table, TableError
+from .verdicts import Verdict
 
 SHIPPED = Path(__file__).with_name("tables")
 
 SUFFIX = ".tuning.json"  # the folder may be one of the user's own, with other JSON in it
 _LOCK_TIMEOUT = 60  # seconds; a writer needs milliseconds, and a lock ends with its process
 
+on_change: list[Callable[[], None]] = []  # called when this process has changed what a lookup finds
+_on_trial: dict[str, Table] = {}  # by device
 _warned: set[str] = set()
 
 
@@ -46,16 +48,6 @@ def paths() -> list[Path]:
     return sorted(directory().glob(f"*{SUFFIX}"))
 
 
-def digest() -> str:
-    """Of all that a lookup could find now."""
-    found = []
-    for path in (*paths(), *sorted(SHIPPED.glob("*.json"))):
-        with contextlib.suppress(OSError):  # a lookup does without such a file too
-            status = path.stat()
-            found.append(_digest_once(path, status.st_ino, status.st_mtime_ns, status.st_size))
-    return " ".join(found)
-
-
 def read(device: str) -> Table:
     """The cache as it is on disk now. Raises `TableError`."""
     path = path_of(device)
@@ -76,7 +68,7 @@ def read(device: str) -> Table:
 def cached(device: str) -> Table:
     """As `read`, for a call that must go on whatever state the cache is in."""
     try:
-        return read(device)
+        return _on_trial[device].over(read(device)) if device in _on_trial else read(device)
     except TableError as error:
         warn_once(error)
         return Table(device)
@@ -98,18 +90,36 @@ def shipped_tables(folder: Path) -> dict[str, Table]:
     return tables
 
 
-def add(device: str, entries: Iterable[Entry]) -> None:
-    """They replace those of the same buckets. A file that cannot be read is left alone, with a `TableError`."""
+def add(device: str, entries: Iterable[Entry], verdicts: Iterable[Verdict] = ()) -> None:
+    """They replace those of the same buckets and sites. A file that cannot be read is left, with a `TableError`."""
     with _locked(path_of(device)) as path:
         _read_once.cache_clear()  # a file's status can stay the same through two quick writes
-        Table(device, entries).over(read(device)).write(path)
-        _read_once.cache_clear()
-        _digest_once.cache_clear()
+        Table(device, entries, verdicts).over(read(device)).write(path)
+        _changed()
+
+
+@contextlib.contextmanager
+def trying(device: str, entries: Iterable[Entry]) -> Iterator[None]:
+    """In this block, this process finds the entries as if they were stored."""
+    _on_trial[device] = Table(device, entries)
+    _changed()
+    try:
+        yield
+    finally:
+        del _on_trial[device]
+        _changed()
 
 
 def remove(path: Path) -> None:
     with _locked(path):
         path.unlink(missing_ok=True)
+        _changed()
+
+
+def _changed() -> None:
+    _read_once.cache_clear()
+    for listener in on_change:
+        listener()
 
 
 def require_writable(device: str) -> None:
@@ -130,12 +140,6 @@ def _read_once(path: Path, *status: int) -> Table | str:
         return Table.read(path)
     except TableError as error:
         return str(error)  # remembered too: a damaged file may be large
-
-
-@functools.lru_cache(maxsize=64)
-def _digest_once(path: Path, *status: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 @contextlib.contextmanager

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from .._core.files import cause, is_text, json_lines, read_json, shown, write_atomically
+from .._core.report import Times
 from .._core.schedule import Config
 from .keys import Key
+from .verdicts import Stack, Verdict
 
-FORMAT, VERSION = "tritonops-tuning", 1
+FORMAT = "tritonops-tuning"
+VERSIONS = (1, 2)  # 2 has verdicts. A table with none is written as 1, which older releases open too
 
 _REACH = 1.0  # in doublings: how far beyond its own bucket an entry serves
 
@@ -33,22 +36,27 @@ class Entry:
 
 
 class Table:
-    def __init__(self, device: str, entries: Iterable[Entry] = ()) -> None:
-        """Of entries for the same bucket, the last one counts."""
+    def __init__(self, device: str, entries: Iterable[Entry] = (), verdicts: Iterable[Verdict] = ()) -> None:
+        """Of entries for the same bucket, or verdicts for the same site, the last one counts."""
         self.device = device
         self.entries = {entry.key.bucket: entry for entry in entries}
-        self._by_call: dict[tuple[str, tuple[int, ...]], list[Entry]] = {}
+        self.verdicts = {(verdict.stack, verdict.site): verdict for verdict in verdicts}
+        self._by_sizes: dict[tuple[int, ...], dict[str, list[Entry]]] = {}
         for entry in self.entries.values():
-            self._by_call.setdefault((entry.key.call, entry.key.fixed), []).append(entry)
+            self._by_sizes.setdefault(entry.key.fixed, {}).setdefault(entry.key.call, []).append(entry)
 
     def over(self, older: Table) -> Table:
-        """With the entries of `older` for the buckets that this one lacks."""
-        return Table(self.device, (older.entries | self.entries).values())
+        """With what `older` has for the buckets and sites that this one lacks."""
+        return Table(self.device, (older.entries | self.entries).values(), (older.verdicts | self.verdicts).values())
+
+    def by_call(self, fixed: tuple[int, ...]) -> dict[str, list[Entry]]:
+        """The entries that have these fixed sizes."""
+        return self._by_sizes.get(fixed, {})
 
     def near(self, key: Key) -> list[Entry]:
         """The entries that may serve a call, the nearest first."""
         own = self.entries.get(key.bucket)
-        alike = self._by_call.get((key.call, key.fixed), ())
+        alike = self.by_call(key.fixed).get(key.call, ())
         found = [entry for entry in alike if entry is own or key.distance(entry.key) <= _REACH + 1e-9]
         return sorted(found, key=lambda entry: key.distance(entry.key))
 
@@ -67,10 +75,12 @@ class Table:
         self.over(older).write(path)
 
     def write(self, path: Path) -> None:
-        head = json.dumps({"format": FORMAT, "version": VERSION, "device": self.device}).removesuffix("}")
+        head = json.dumps({"format": FORMAT, "version": VERSIONS[bool(self.verdicts)], "device": self.device})
         entries = [_entry_to_json(self.entries[bucket]) for bucket in sorted(self.entries)]
+        verdicts = [_verdict_to_json(verdict) for verdict in sorted(self.verdicts.values())]
+        lists = f', "entries": {json_lines(entries)}' + f', "verdicts": {json_lines(verdicts)}' * bool(verdicts)
         try:
-            write_atomically(path, f'{head}, "entries": {json_lines(entries)}}}\n')
+            write_atomically(path, f"{head.removesuffix('}')}{lists}}}\n")
         except (OSError, ValueError) as error:
             raise TableError(f"{path}: {cause(error)}") from None
 
@@ -89,6 +99,11 @@ def _entry_to_json(entry: Entry) -> dict[str, Any]:
     }
 
 
+def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
+    times = {"taken": verdict.times.wins, "us": verdict.times.ours, "inductor_us": verdict.times.inductor}
+    return {"name": verdict.name, "site": verdict.site} | times | verdict.stack._asdict()
+
+
 def _is_integer(value: Any) -> bool:
     return isinstance(value, int) and abs(value) < 1 << 63
 
@@ -105,44 +120,58 @@ def _is_time(value: Any) -> bool:
     return (_is_integer(value) or isinstance(value, float)) and 0 < value < math.inf
 
 
-_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "name": ("printable text", is_text),
+Fields = dict[str, tuple[str, Callable[[Any], bool]]]  # for each, what it must be, and the test of that
+_TEXT, _TIME = ("printable text", is_text), ("a positive number", _is_time)
+_FLAG = ("true or false", lambda value: isinstance(value, bool))
+_ENTRY: Fields = {
+    "name": _TEXT,
     "call": ("printable text", lambda value: is_text(value, 4000)),
     "fixed": ("a list of integers", _is_sizes),
     "free": ("a list of integers", _is_sizes),
-    "algorithm": ("printable text", is_text),
+    "algorithm": _TEXT,
     "knobs": ("an object of integers", _is_knobs),
-    "us": ("a positive number", _is_time),
+    "us": _TIME,
     "heuristic_us": ("a positive number or null", lambda value: value is None or _is_time(value)),
-    "triton": ("printable text", is_text),
+    "triton": _TEXT,
 }
+_VERDICT: Fields = {
+    "name": _TEXT, "site": _TEXT, "taken": _FLAG, "us": _TIME, "inductor_us": _TIME,
+    "torch": _TEXT, "triton": _TEXT, "tritonops": _TEXT, "cuda_graphs": _FLAG,
+}  # fmt: skip
 
 
 def _parse(document: Any) -> Table:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'the file is not a tuning table: those begin with "format": "{FORMAT}"')
-    version, device, entries = (document.get(field) for field in ("version", "device", "entries"))
-    if version != VERSION:
-        advice = ": upgrade tritonops" if isinstance(version, int) and version > VERSION else ""
-        raise ValueError(f"the file has format version {shown(version)}, and only {VERSION} is known{advice}")
+    version, device = document.get("version"), document.get("device")
+    if version not in VERSIONS:
+        advice = ": upgrade tritonops" if isinstance(version, int) and version > VERSIONS[-1] else ""
+        raise ValueError(f"the file has format version {shown(version)}, and only 1 and 2 are known{advice}")
     if not is_text(device) or not any(letter.isalnum() for letter in str(device)):
         raise ValueError(f"device must be printable text that names a GPU model, got {shown(device)}")
-    if not isinstance(entries, list):
-        raise ValueError(f"entries must be a list, got {shown(entries)}")
-    return Table(str(device), [_parse_entry(entry, number) for number, entry in enumerate(entries, 1)])
+    entries = _checked(document.get("entries"), "entries", "entry", _ENTRY)
+    verdicts = _checked(document.get("verdicts", []), "verdicts", "verdict", _VERDICT)
+    return Table(str(device), map(_entry_from_json, entries), map(_verdict_from_json, verdicts))
 
 
-def _parse_entry(entry: Any, number: int) -> Entry:
-    if not isinstance(entry, dict):
-        raise ValueError(f"entry {number} must be an object, got {shown(entry)}")
-    for field, (expected, is_valid) in _FIELDS.items():
-        if not is_valid(entry.get(field)):
-            raise ValueError(f"entry {number}: {field} must be {expected}, got {shown(entry.get(field))}")
-    return Entry(
-        Key(entry["call"], tuple(entry["fixed"]), tuple(entry["free"])),
-        Config.of(entry["algorithm"], **entry["knobs"]),
-        entry["us"],
-        entry.get("heuristic_us"),
-        entry["name"],
-        entry["triton"],
-    )
+def _checked(items: Any, plural: str, singular: str, fields: Fields) -> list[dict[str, Any]]:
+    if not isinstance(items, list):
+        raise ValueError(f"{plural} must be a list, got {shown(items)}")
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, dict):
+            raise ValueError(f"{singular} {number} must be an object, got {shown(item)}")
+        for field, (expected, is_valid) in fields.items():
+            if not is_valid(item.get(field)):
+                raise ValueError(f"{singular} {number}: {field} must be {expected}, got {shown(item.get(field))}")
+    return items
+
+
+def _entry_from_json(entry: dict[str, Any]) -> Entry:
+    key = Key(entry["call"], tuple(entry["fixed"]), tuple(entry["free"]))
+    config = Config.of(entry["algorithm"], **entry["knobs"])
+    return Entry(key, config, entry["us"], entry.get("heuristic_us"), entry["name"], entry["triton"])
+
+
+def _verdict_from_json(verdict: dict[str, Any]) -> Verdict:
+    times = Times(verdict["us"], verdict["inductor_us"], verdict["taken"])
+    return Verdict(Stack(*map(verdict.__getitem__, Stack._fields)), verdict["site"], verdict["name"], times)

@@ -6,6 +6,7 @@ import functools
 import hashlib
 from pathlib import Path
 
+VERSION = "0.3.0"
 LIBRARY = Path(__file__).parents[1]
 _COMMANDS = ("bench", "autotune")  # inside the library's folder once installed, and beside it in a checkout
 

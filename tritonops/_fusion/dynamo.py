@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from .._compat.inductor import compiler_named
+from .._compat.inductor import compiler_named, is_asked_to_tune
 from .._core.report import Report
 from .._inductor import state
 from .._runtime.observers import listeners
@@ -23,9 +24,10 @@ _NEEDS_GRADIENTS = (
 class Backend:
     """A `torch.compile` backend that fuses norms and pools into tritonops calls, then hands over to `compiler`.
 
-    `replace` is "gains", which leaves to Inductor what it does as well, or "all". The default is "gains" with Inductor
-    and "all" with any other compiler. `skip` names ops to leave alone. `layers` also moves `linear` and `conv2d` onto
-    the kernels. `report` gathers what was done to every graph so far.
+    `replace` is "gains", which leaves to Inductor what it does as well; "measured", which times the two on this GPU;
+    or "all". With Inductor the default is "gains", or "measured" under the max-autotune modes. With any other compiler
+    it is "all". `skip` names ops to leave alone. `layers` moves every `linear` and `conv2d` onto the kernels. `report`
+    gathers what was done to every graph so far.
     """
 
     __name__ = "tritonops"
@@ -36,6 +38,7 @@ class Backend:
     ) -> None:  # fmt: skip
         usual: Replace = "gains" if compiler == "inductor" else "all"
         self.replace = checked_replace(usual if replace is None else replace)
+        self._follows_mode = replace is None
         self.layers, self.compiler, self.skip, self.report = layers, compiler, checked_skip(skip), Report()
 
     def __copy__(self) -> Self:
@@ -49,19 +52,33 @@ class Backend:
         self, graph: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:  # fmt: skip
-        from . import pipeline  # it needs parts of torch that take seconds to import
+        return self.compile(graph, example_inputs, *compiler_named(self.compiler, mode, options))
+
+    def compile(
+        self, graph: GraphModule, example_inputs: Sequence[Any], compiler: Callable[..., Any],
+        inductor: Mapping[str, object],
+    ) -> Callable[..., Any]:  # fmt: skip
+        """`inductor` has the compiler's configuration, if it is Inductor."""
+        from . import pipeline, reporting  # they need parts of torch that take seconds to import
 
         state.on_trace()  # what is taken depends on batch invariance and on `record`, even where that is nothing
-        compiler, inductor = compiler_named(self.compiler, mode, options)
         settings = self._settings(inductor)
+        if self._follows_mode and is_asked_to_tune(compiler):
+            settings = dataclasses.replace(settings, replace="measured")
+        sites = set(map(reporting.site_of, pipeline.nodes_of(graph)))
         if pipeline.needs_gradients(graph):
             report = pipeline.leave_module(graph, settings, _NEEDS_GRADIENTS)
             if report.left:
                 warnings.warn(f"tritonops: nothing was fused because {_NEEDS_GRADIENTS}", stacklevel=1)
         else:
-            report = pipeline.rewrite_module(graph, settings)
+            with state.weighing():
+                report = pipeline.rewrite_module(graph, settings)
+            for definition, arguments in pipeline.own_calls(graph):
+                state.on_call(definition, arguments)
+        self.report.races += report.races
         compiled = compiler(graph, example_inputs)
-        self.report.extend(report)  # only now: the compiler can make Dynamo trace the same code again
+        self.report.forget(sites)  # only now: the compiler can make Dynamo trace the same code again
+        self.report.extend(dataclasses.replace(report, races=0))
         return compiled
 
     def _settings(self, inductor: Mapping[str, object]) -> Settings:

@@ -22,8 +22,8 @@ def rewrite(
 ) -> tuple[ExportedProgram, Report]:
     """A copy of an exported program with its norms and pools fused, and what was done. The two share their weights.
 
-    `replace="gains"` takes only what is estimated to beat Inductor, for a program that AOTInductor will compile. Call
-    it before `run_decompositions`, which dissolves the patterns. The copy is for inference only.
+    `replace="gains"` takes only what beats Inductor, for a program that AOTInductor will compile; `"measured"` times
+    the two. Call it before `run_decompositions`, which dissolves the patterns. The copy is for inference only.
     """
     from torch.export import ExportedProgram  # these take seconds to import
 
@@ -35,7 +35,7 @@ def rewrite(
         raise ValueError(
             "program was exported with preserve_module_call_signature, whose boundaries fusion would cross"
         )
-    inductor = compiler_named("inductor", None, None)[1] if checked_replace(replace) == "gains" else {}
+    inductor = compiler_named("inductor", None, None)[1] if checked_replace(replace) != "all" else {}
     settings = Settings(replace, layers, checked_skip(skip), inductor)
     module, signature = _copied(program.graph_module), copy.deepcopy(program.graph_signature)
     for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):

@@ -1,18 +1,23 @@
-"""The rewrite of one graph module, in place: simplify, match, choose, replace, and restore the strides."""
+"""The rewrite of one graph module, in place: read, match, decide, build, and restore the layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterator
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from .._core.report import Entry, Report
-from .cost import choice
-from .cost.layouts import Layouts, converts_convolutions, relaid_weights
-from .cost.steps import Steps
+from .._integration.definition import Definition
+from .._integration.operator import OPERATORS
+from .._runtime.planning import Arguments
+from . import reporting
+from .decide import choice, products
+from .decide.layouts import Layouts, converts_convolutions
+from .decide.neighbours import Neighbours
+from .decide.race import Referee
 from .graph import calls
 from .graph.biases import biases_apart, is_bias
-from .graph.calls import name_of, place
+from .graph.calls import name_of
 from .graph.derived import emit
 from .graph.effects import effects_of
 from .graph.expansion import expand
@@ -21,12 +26,12 @@ from .graph.interleaving import stack_interleaved_writes
 from .graph.layouts import depends_on_layout
 from .graph.memo import memoized
 from .graph.memory import Memory
-from .graph.metadata import Operand, example_bytes, results, value
+from .graph.metadata import Operand, results, value
 from .graph.simplify import assertions_apart, simplify
 from .graph.strides import Strides
 from .match import search
 from .match.match import Match
-from .settings import Settings
+from .settings import UPSAMPLING, Settings
 from .upsampling import transpose_before_upsampling
 
 
@@ -35,8 +40,20 @@ def graphs_of(module: GraphModule) -> list[GraphModule]:
     return [inner for inner in module.modules() if isinstance(inner, GraphModule)]
 
 
+def nodes_of(module: GraphModule) -> list[Node]:
+    return [node for inner in graphs_of(module) for node in inner.graph.nodes if node.op.startswith("call_")]
+
+
+def own_calls(module: GraphModule) -> Iterator[tuple[Definition, Arguments]]:
+    """Of our ops, with their fake tensors."""
+    for node in nodes_of(module):
+        if (op := calls.own_op(node)) is not None and not node.kwargs:
+            fields = map_arg(node.args, value)
+            yield OPERATORS[op].definition, OPERATORS[op].custom_op.arguments(node.target, fields)
+
+
 def needs_gradients(module: GraphModule) -> bool:
-    nodes = [node for inner in graphs_of(module) for node in inner.graph.nodes if node.op.startswith("call_")]
+    nodes = nodes_of(module)
     if any("dual_level" in str(target) for target in {node.target for node in nodes}):  # forward-mode derivatives
         return True
     return any(result.requires_grad and result.grad_fn is not None for node in nodes for result in results(node))
@@ -46,8 +63,7 @@ def needs_gradients(module: GraphModule) -> bool:
 def rewrite_module(module: GraphModule, settings: Settings, user_inputs: Collection[str] | None = None) -> Report:
     """`user_inputs` names those of an exported program, which may come in any layout. Dynamo guards its own."""
     report, modules = Report(), graphs_of(module)
-    is_exported = user_inputs is not None
-    if is_exported and len(modules) > 1 and any(_has_layout_dependence(inner.graph) for inner in modules):
+    if user_inputs is not None and len(modules) > 1 and any(_has_layout_dependence(inner.graph) for inner in modules):
         return leave_module(module, settings, "values depend on a layout, across the program's nested graphs")
     for inner in modules:
         graph = inner.graph
@@ -58,10 +74,7 @@ def rewrite_module(module: GraphModule, settings: Settings, user_inputs: Collect
             continue
         inputs = [node for node in graph.nodes if inner is module and node.name in (user_inputs or ())]
         with assertions_apart(graph):
-            simplify(graph)
-            strides = Strides(graph, inputs if is_exported else None)
-            report.extend(_Rewrite(graph, settings, strides, is_exported, is_nested=inner is not module).run())
-            strides.restore()
+            report.extend(_Rewrite(graph, settings, None if user_inputs is None else inputs, inner is not module).run())
         inner.recompile()
     return report
 
@@ -73,7 +86,7 @@ def leave_module(module: GraphModule, settings: Settings, reason: str) -> Report
 
 def _unchanged(graph: Graph, settings: Settings, reason: str) -> list[Entry]:
     ops = (*calls.NORMS, *calls.POOLS, *(calls.LAYERS if settings.layers else ()))
-    return [Entry(place(node), name_of(node), reason) for node in graph.nodes if name_of(node) in ops]
+    return [reporting.entry(node, name_of(node), reason) for node in graph.nodes if name_of(node) in ops]
 
 
 def _has_layout_dependence(graph: Graph) -> bool:
@@ -82,37 +95,36 @@ def _has_layout_dependence(graph: Graph) -> bool:
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph, settings: Settings, strides: Strides, is_exported: bool, is_nested: bool) -> None:
-        self._graph, self._settings, self._strides, self._is_exported = graph, settings, strides, is_exported
+    def __init__(self, graph: Graph, settings: Settings, free_inputs: list[Node] | None, is_nested: bool) -> None:
+        self._graph, self._settings, self._is_exported = graph, settings, free_inputs is not None
         # Export records an autocast block inside the program, but not whether there will be one around it.
-        self._follows_autocast = is_exported and not is_nested
-        self._swapped: list[Entry] = []
-        self._left: dict[Node, tuple[str, str]] = {}
+        self._follows_autocast = self._is_exported and not is_nested
+        self._report = Report()
+        self._left: dict[Node, Entry] = {}
+        self._strides = self._read(free_inputs)
+        self._converts = settings.only_gains and converts_convolutions(graph, settings.inductor)
 
     def run(self) -> Report:
-        if self._settings.only_gains:
-            expand(self._graph, self._strides, self._settings.skip, only_aten=self._is_exported)
-        stack_interleaved_writes(self._graph, self._strides)
-        hoist_joins(self._graph)
-        self._fuse(self._is_settled, only_gains=False)
+        self._build(choice.everything(self._match(self._is_settled)[0]))
         with biases_apart(self._graph, self._strides, self._settings.is_gpu):
-            self._fuse(self._is_open, self._settings.only_gains)
-        if self._settings.only_gains:
-            self._left |= self._relaid()
-            if converts_convolutions(self._graph, self._settings.inductor):
-                transpose_before_upsampling(self._graph, self._strides, self._settings.is_gpu)
-        return Report(self._swapped, [Entry(place(node), *why) for node, why in self._left.items()])
+            self._build(self._decide(*self._match(self._is_open)))
+        if self._converts:
+            self._left |= reporting.relaid(self._graph, self._settings)
+            if UPSAMPLING not in self._settings.skip:
+                self._report.swapped += transpose_before_upsampling(self._graph, self._strides, self._settings.is_gpu)
+        self._strides.restore()
+        self._report.left += self._left.values()
+        return self._report
 
-    def _relaid(self) -> dict[Node, tuple[str, str]]:
-        """No rewrite can spare this cost, since it may neither keep a copy of a weight nor change one."""
-        found = relaid_weights(self._graph, self._settings.inductor)
-        found = {node: weight for node, weight in found.items() if self._settings.is_gpu(value(node).device)}
-        megabytes = sum(map(example_bytes, set(found.values()))) / 1e6
-        reason = (
-            f"Inductor copies their {megabytes:,.1f} MB of weights to channels-last at every call; "
-            "model.to(memory_format=torch.channels_last) does it once"
-        )
-        return {node: (name_of(node), reason) for node in found}
+    def _read(self, free_inputs: list[Node] | None) -> Strides:
+        """Notes the strides that must be kept, and gives each pattern one spelling."""
+        simplify(self._graph)
+        strides = Strides(self._graph, free_inputs)
+        if self._settings.only_gains:
+            expand(self._graph, strides, self._settings.skip, only_aten=self._is_exported)
+        stack_interleaved_writes(self._graph, strides)
+        hoist_joins(self._graph)
+        return strides
 
     def _is_settled(self, node: Node) -> bool:
         """Layers that were asked for, and our ops that could not be handed back, run on the kernels in any case."""
@@ -121,23 +133,21 @@ class _Rewrite:
         return self._settings.layers and name_of(node) in calls.LAYERS
 
     def _is_open(self, node: Node) -> bool:
-        return not self._is_settled(node) and name_of(node) not in calls.LAYERS
+        return not self._is_settled(node) and (self._settings.only_gains or name_of(node) not in calls.LAYERS)
 
-    def _fuse(self, wanted: Callable[[Node], bool], only_gains: bool) -> None:
+    def _match(self, wanted: Callable[[Node], bool]) -> tuple[choice.Choices, Memory | None]:
         found = search.anchors(self._graph, wanted)
-        plan: choice.Plan = {}
-        if found.bare:
-            memory = Memory(self._graph)
+        memory = Memory(self._graph) if found.bare else None
+        if memory is not None:
             pinned, joins = self._strides.pinned, self._strides.varying_joins
             search.Search(memory, pinned, joins, self._settings.skip).grow(found, self._objection)
-            if only_gains and found.matches:
-                layouts = Layouts(memory, converts_convolutions(self._graph, self._settings.inductor))
-                plan, reasons = choice.gains(found.matches, Steps(memory, found.bare, layouts))
-                found.left |= {anchor: (found.bare[anchor].op, reason) for anchor, reason in reasons.items()}
-            else:
-                plan = choice.everything(found.matches)
-        self._left |= found.left
-        self._replace(plan.values())
+        unasked = {node for node in self._graph.nodes if name_of(node) in calls.LAYERS and not self._settings.layers}
+        self._left |= {node: reporting.entry(node, *why) for node, why in found.left.items() if node not in unasked}
+        choices = {
+            anchor: [match for match in matches if anchor not in unasked or products.is_with_a_norm(match)]
+            for anchor, matches in found.matches.items()
+        }
+        return {anchor: matches for anchor, matches in choices.items() if matches}, memory
 
     def _objection(self, bare: Match) -> str | None:
         """Why no match may have this op in it."""
@@ -152,13 +162,26 @@ class _Rewrite:
             return "freezing folds it into the convolution"
         return None
 
-    def _replace(self, matches: Iterable[Match]) -> None:
+    def _decide(self, choices: choice.Choices, memory: Memory | None) -> choice.Plan:
+        if memory is None or not self._settings.only_gains:
+            return choice.everything(choices)
+        neighbours = Neighbours(memory, Layouts(memory, self._converts))
+        referee = Referee(neighbours, self._settings)
+        plan = choice.measured(choices, choice.by_rule(choices, neighbours), referee.judge)
+        self._report.races += referee.races
+        for anchor in choices:
+            if anchor not in plan.taken:
+                op = choices[anchor][-1].op
+                self._left[anchor] = reporting.entry(anchor, op, plan.reasons[anchor], plan.evidence[anchor])
+        return plan
+
+    def _build(self, plan: choice.Plan) -> None:
         made: dict[Operand, Node] = {}  # also for each replaced node, since a later match may have it as an operand
         members: set[Node] = set()
         # All are built first, since the graph changes under them.
-        built = [(match, match.results(self._follows_autocast)) for match in sorted(matches, key=lambda m: m.last)]
-        for match, replacements in built:
-            self._swapped += [Entry(place(m.anchor), " + ".join(m.steps), _outcome(m)) for m in match.launches]
+        matches = sorted(plan.taken.values(), key=lambda match: match.last)
+        for match, replacements in [(match, match.results(self._follows_autocast)) for match in matches]:
+            self._report.swapped += reporting.taken(match, plan.evidence.get(match.anchor))
             for old, replacement in zip(match.replaced, replacements, strict=True):
                 with self._graph.inserting_before(match.last):
                     made[old] = emit(replacement, match.last, made)
@@ -180,8 +203,3 @@ def _can_be_frozen(norm: Match) -> bool:
     source = norm.input.args[0] if is_bias(norm.input) else norm.input
     weights = (calls.argument(source, 1, "weight"), norm.arguments["running_var"])
     return name_of(source) in calls.CONVOLUTIONS and all(weight.op == "get_attr" for weight in weights)
-
-
-def _outcome(match: Match) -> str:
-    notes = ["with the convolution's bias"] * any(map(is_bias, match.members))
-    return ", ".join([match.op, *notes, *["returning the sum"] * bool(match.arguments.get("return_sum"))])

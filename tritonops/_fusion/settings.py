@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -12,7 +12,8 @@ from .._core.target import runs_kernels
 from .._integration.operator import OPERATORS
 from .._runtime.invariance import is_batch_invariant
 
-Replace = Literal["gains", "all"]
+Replace = Literal["gains", "measured", "all"]
+UPSAMPLING = "interpolate"  # how `skip` names the one step that calls no op of ours
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Settings:
 
     @property
     def only_gains(self) -> bool:
-        return self.replace == "gains" and not is_batch_invariant()  # Inductor's kernels make no such promise
+        return self.replace != "all" and not is_batch_invariant()  # Inductor's kernels make no such promise
 
     def is_gpu(self, device: torch.device) -> bool:
         """Elsewhere the ops run in plain PyTorch, and gain nothing."""
@@ -33,14 +34,14 @@ class Settings:
 
 
 def checked_replace(replace: Replace) -> Replace:
-    if replace not in ("gains", "all"):
-        raise ValueError(f'replace must be "gains" or "all", got {replace!r}')
+    if replace not in get_args(Replace):
+        raise ValueError(f'replace must be "gains", "measured" or "all", got {replace!r}')
     return replace
 
 
 def checked_skip(skip: Iterable[str]) -> frozenset[str]:
     names = frozenset([skip] if isinstance(skip, str) else skip)
     for name in names:
-        if name not in OPERATORS:
+        if name not in (*OPERATORS, UPSAMPLING):
             raise ValueError(f"skip must hold names of ops, such as 'batch_norm' or 'max_pool2d', got {name!r}")
     return names

@@ -12,26 +12,29 @@ from collections.abc import Callable
 import torch
 from torch.fx import Graph, Node
 
-from .cost.layouts import Layouts
+from .._core.report import Entry, Evidence
+from . import reporting
+from .decide.layouts import Layouts
 from .graph import calls
 from .graph.calls import argument, name_of
 from .graph.derived import aten, cast, derive, emit
 from .graph.memory import Memory
 from .graph.metadata import example_bytes, example_numel, is_float_tensor, unfit, value
 from .graph.strides import Strides
+from .settings import UPSAMPLING
 
 _RESIZING = ("interpolate", "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d")
 _LEAST_GROWTH = 4  # in elements
 _LEAST_BYTES = 1 << 20  # of the small image, under which the launch costs more than the wide reads save
 
 
-def transpose_before_upsampling(graph: Graph, strides: Strides, is_gpu: Callable[[torch.device], bool]) -> None:
+def transpose_before_upsampling(graph: Graph, strides: Strides, is_gpu: Callable[[torch.device], bool]) -> list[Entry]:
     """For a graph whose convolutions Inductor will run channels-last, which it does only for fixed sizes."""
     found = [node for node in graph.nodes if _enlarges(node) and _feeds_a_convolution(node)]
     found = [node for node in found if is_gpu(value(node).device) and node not in strides.pinned]
     if not found:
-        return
-    layouts = Layouts(Memory(graph), converts_convolutions=True)
+        return []
+    layouts, done = Layouts(Memory(graph), converts_convolutions=True), list[Entry]()
     for node in found:
         given = argument(node, 0)
         is_widened = calls.widened(given) is not None and given.next is node  # so nothing writes in between
@@ -45,6 +48,8 @@ def transpose_before_upsampling(graph: Graph, strides: Strides, is_gpu: Callable
                 strides.stands_for(given, old)
                 strides.replace(old, emit(cast(stored, value(given).dtype), given, {}))
             graph.erase_node(old)
+            done.append(reporting.entry(node, UPSAMPLING, "the same, of a channels-last copy", Evidence()))
+    return done
 
 
 def _enlarges(node: Node) -> bool:

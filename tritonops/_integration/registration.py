@@ -24,7 +24,7 @@ from .schema import SPELLINGS
 
 _library = torch.library.Library("tritonops", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)  # the kernels read operands as they lie
-trace_hooks: list[Callable[[], None]] = []  # called whenever an op is traced
+trace_hooks: list[Callable[[Definition, Arguments], None]] = []  # called whenever an op is traced
 # The ways in which an overload delivers an output.
 _ABSENT, _RETURNED, _WRITTEN, _GIVEN = "absent", "returned", "written", "given"
 
@@ -146,10 +146,10 @@ class CustomOp:
             return run(fields, {}, dispatched, False)
 
         def fake(*fields: Any) -> Any:
-            for hook in trace_hooks:
-                hook()
             arguments = self._decode(ways, fields)
             like, call = arguments[self.definition.names[0]], self.definition.validate(arguments)
+            for hook in trace_hooks:
+                hook(self.definition, arguments)
             made = [
                 like.new_empty_strided(shape, strides, dtype=dtype)
                 for slot, (shape, strides, dtype) in zip(call.slots, call.results, strict=True)

@@ -71,7 +71,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     def observe(request: Request) -> None:
         if not request.is_empty and len(seen) <= _workloads.MAX_CASES:
-            workload = Workload.of(request, _name(request))
+            workload = Workload.of(request)
             seen.setdefault(repr(workload), workload)
 
     with observing(observe) as observer:
@@ -118,7 +118,7 @@ class _Session:
 
         on_gpu = _search.can_measure(request.device)
         self.on_gpu.add(on_gpu)
-        if not on_gpu or request.is_empty or _is_capturing_or_tracing(request.device):
+        if not on_gpu or request.is_empty or _is_tracing() or _search.is_capturing(request.device):
             return
         with self._lock:
             bucket = request.target.name, Key.of(request).bucket
@@ -141,7 +141,7 @@ class _Session:
 
 
 def _tune(tuner: Tuner, request: Request) -> None:
-    search = tuner.start(Workload.of(request, _name(request)), request.target)
+    search = tuner.start(Workload.of(request), request.target)
     search.screen()
     torch.cuda.empty_cache()  # the measuring process cannot use what this one's allocator holds in reserve
     tuner.measure(search, request.device)
@@ -152,18 +152,8 @@ def _tune(tuner: Tuner, request: Request) -> None:
         warnings.warn(f"tritonops could not tune {search.workload.name}: {search.failure}", RuntimeWarning, 2)
 
 
-def _is_capturing_or_tracing(device: torch.device) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing():
-        return True
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
-def _name(request: Request) -> str:
-    first = next(iter(request.given.values()))
-    return f"{request.op}_{'x'.join(map(str, first.shape)) or 'scalar'}"
+def _is_tracing() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
 
 
 def _numbered(workloads: Iterable[Workload]) -> Iterator[Workload]:

@@ -65,7 +65,7 @@ class _ContextLost(Exception):
 
 
 def race(
-    workload: Workload, candidates: list[Candidate], device: torch.device, target: Target,
+    workload: Workload, device: torch.device, candidates: list[Candidate], target: Target,
     stopwatch_type: type[Stopwatch], floor: bool,
 ) -> tuple[list[Candidate], Timing | None]:  # fmt: skip
     """The candidates with their verdicts, and with `floor` the time of a plain copy. The first is the heuristic's.

@@ -9,11 +9,11 @@ from __future__ import annotations
 import concurrent.futures
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import triton
@@ -29,6 +29,8 @@ from .timing import Stopwatch, Timing
 from .worker import Worker, WorkerError, describe
 from .workloads import Workload
 
+T = TypeVar("T")
+
 _LEAST_GAIN = 0.01  # of the heuristic's time: steady samples can still be off by this much from run to run
 _LOOKAHEAD = 24  # cases that compile while an earlier one is timed
 _CRASHES = 3  # in one case, before it is given up: each costs a new process
@@ -37,6 +39,13 @@ _TIMEOUT = 120  # seconds for one case on the GPU
 
 def can_measure(device: torch.device) -> bool:
     return device.type == "cuda" and not INTERPRETING and torch.cuda.is_available()
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -72,9 +81,13 @@ class Search:
         times = round(winner.timing.median, 3), usual and round(usual.median, 3)
         return Entry(Key.of(self.request), winner.config, *times, self.workload.name, triton.__version__)
 
-    def screen(self) -> None:
-        """Waits for the compiler, and drops the candidates that its output rules out."""
+    def screen(self, deadline: float = math.inf) -> None:
+        """Waits for the compiler, and drops what its output rules out, and what it has not begun by the deadline."""
         limit = self.request.target.shared_memory
+        if deadline < math.inf:
+            concurrent.futures.wait(self.compiling, timeout=max(deadline - time.monotonic(), 0))
+            for future in set(self.compiling).difference(*self.compiles[:1]):
+                future.cancel()
         for candidate, futures in zip(self.candidates, self.compiles, strict=True):
             try:
                 codes = [future.result() for future in futures]
@@ -139,13 +152,15 @@ class Tuner:
             started[ready].screen()
             yield started.pop(ready)
 
-    def measure(self, search: Search, device: torch.device, floor: bool = False) -> None:
+    def measure(self, search: Search, device: torch.device, floor: bool = False, deadline: float = math.inf) -> None:
         """Races a screened search's candidates. What goes wrong ends up in their verdicts, or in its `failure`."""
         for _ in range(_CRASHES):
             if search.failure:
                 return
             try:
-                raced, search.floor = self._race(search, device, floor)
+                limit = min(deadline, time.monotonic() + _TIMEOUT)
+                given = (search.candidates, search.request.target, Stopwatch, floor)
+                raced, search.floor = self.run(race, search.workload, device, *given, deadline=limit)
             except WorkerError as error:
                 search.failure = str(error)
                 return
@@ -161,6 +176,15 @@ class Tuner:
                 search.failure = f"the heuristic's choice crashes ({raced[0].reason})"
         search.failure = search.failure or f"{_CRASHES} candidates crash"
 
+    def run(self, function: Callable[..., T], subject: object, device: torch.device, *args: Any, deadline: float) -> T:
+        """`function(subject, device, *args)` in the measuring process, which is ended if it passes the deadline."""
+        worker = self._worker
+        try:
+            worker.call(_set_precisions, [switch.fp32_precision for switch in _tf32_switches()], timeout=_TIMEOUT)
+            return worker.call(function, subject, device, *args, timeout=max(deadline - time.monotonic(), 1))
+        finally:
+            worker.end_unless(release, device, timeout=_TIMEOUT)
+
     def close(self) -> None:
         self._compiler.close()
         self._worker.close()
@@ -170,15 +194,6 @@ class Tuner:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _race(self, search: Search, device: torch.device, floor: bool) -> tuple[list[Candidate], Timing | None]:
-        worker = self._worker
-        arguments = (search.workload, search.candidates, device, search.request.target, Stopwatch, floor)
-        try:
-            worker.call(_set_precisions, [switch.fp32_precision for switch in _tf32_switches()], timeout=_TIMEOUT)
-            return worker.call(race, *arguments, timeout=_TIMEOUT)
-        finally:
-            worker.end_unless(release, device, timeout=_TIMEOUT)
 
 
 def _tf32_switches() -> list[Any]:

@@ -101,7 +101,8 @@ class Workload:
         if request.arguments.get("out_dtype") and "out_dtype" not in others:
             # Autocast chose a dtype that this op's caller can ask for only through `out`.
             args.setdefault("out", TensorSpec.of(request.results[0]))
-        return cls(name or request.op, request.op, TensorSpec.of(request.given[first]), args)
+        name = name or f"{request.op}_{'x'.join(map(str, request.given[first].shape)) or 'scalar'}"
+        return cls(name, request.op, TensorSpec.of(request.given[first]), args)
 
     def arguments(self, device: torch.device | str = "meta", seed: int = 0) -> Arguments:
         """For `tritonops.<op>(**arguments)`. The same seed gives the same values on the same kind of device."""
@@ -148,12 +149,12 @@ class Workload:
             memory.fill_(4 / TOPS[self.request().results[0].dtype])
         elif name in ("cos", "sin"):
             memory.uniform_(-1, 1, generator=generator)
-        elif name in ("var", "running_var") or self.op.startswith("lp_pool"):
+        elif name.endswith("var") or self.op.startswith("lp_pool"):
             memory.uniform_(0.5, 1.5, generator=generator)
         elif (self.op, name) in (("linear", "weight"), ("conv2d", "weight"), ("matmul", "other")):
             terms = math.prod(tensor.shape[1:]) if self.op == "conv2d" else self.input.shape[-1]
             memory.normal_(0, max(terms, 1) ** -0.5, generator=generator)
-        elif name in ("weight", "pre_mul", "post_mul"):
+        elif name in ("weight", "norm_weight", "pre_mul", "post_mul"):
             memory.normal_(1, 0.25, generator=generator)
         else:
             memory.normal_(0.25, 1, generator=generator)  # off centre, so that a forgotten mean shows

@@ -59,13 +59,10 @@ def converts_convolutions(graph: Graph, inductor: Mapping[str, object]) -> bool:
     return 2 * work[True] <= work[False]
 
 
-def relaid_weights(graph: Graph, inductor: Mapping[str, object]) -> dict[Node, Node]:
-    """By convolution, the weights that Inductor will copy to channels-last at each call. Frozen ones it copies once."""
+def relaid_weights(graph: Graph) -> dict[Node, Node]:
+    """By convolution, the weights that Inductor will have to copy if it runs them channels-last."""
     weights = {node: calls.argument(node, 1, "weight") for node in graph.nodes if name_of(node) in _PLANAR}
-    if not weights or not converts_convolutions(graph, inductor):
-        return {}
-    sources = ("placeholder",) if inductor.get("freezing") else ("placeholder", "get_attr")
-    plain = {node: weight for node, weight in weights.items() if weight.op in sources and not unfit(weight)}
+    plain = {node: w for node, w in weights.items() if w.op in ("placeholder", "get_attr") and not unfit(w)}
     return {node: w for node, w in plain.items() if example_sizes(w)[1] > 1 and traced_innermost(w) in (2, 3)}
 
 
