@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -225,6 +226,36 @@ def test_recording_warns_of_calls_on_another_thread(wrap, tmp_path):
         with tritonops.record(tmp_path / "calls.json"):
             tritonops.softmax(x, 0)
             elsewhere()
+
+
+def test_a_row_chosen_by_data_compiles_with_no_warning():
+    def function(x, index):
+        return tritonops.rms_norm(x[index.item()], (64,))
+
+    x, index = randn(4, 3, 64), torch.tensor(2, device=DEVICE)
+    with warnings.catch_warnings(record=True) as caught, torch._dynamo.config.patch(capture_scalar_outputs=True):
+        warnings.simplefilter("always")
+        assert_close(compiled(function, x, index)[0], function(x, index))
+    assert not [each for each in caught if "tritonops" in each.filename or "var_to_val" in str(each.message)]
+
+
+@gpu
+def test_inductor_is_told_what_a_launch_writes():
+    function = torch.compile(lambda x, r: tritonops.rms_norm(x, (64,), pre_add=r, sum_out=r))
+    _, [source] = run_and_get_code(function, randn(4, 64), randn(4, 64))
+    assert "'mutated_arg_names': ['y_ptr', 'sum_ptr']" in source
+
+
+@pytest.mark.exhaustive
+def test_a_package_for_the_cpu_takes_numbers_that_are_not_finite(tmp_path):
+    class Unbounded(torch.nn.Module):
+        def forward(self, x):
+            clamped = tritonops.rms_norm(x, (8,), activation=("clamp", 0, torch.inf))
+            return clamped, tritonops.normalize(x, torch.inf), tritonops.add(x, torch.nan)
+
+    x, path = torch.randn(4, 8), str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(torch.export.export(Unbounded(), (x,)), package_path=path)
+    torch.testing.assert_close(torch._inductor.aoti_load_package(path)(x), Unbounded()(x), equal_nan=True)
 
 
 class Served(torch.nn.Module):

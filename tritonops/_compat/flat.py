@@ -39,6 +39,7 @@ class Kernel:
     body: str
     signature: Mapping[str, str]  # each parameter's type
     aligned: Sequence[str]  # the parameters that 16 divides
+    written: Sequence[str]  # the pointers that it may store through
     options: Mapping[str, int | bool]
 
     def definition(self, name: str) -> str:

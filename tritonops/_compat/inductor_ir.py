@@ -6,18 +6,23 @@ and uses the slow launcher. This one defines a kernel as Inductor defines its ow
 
 from __future__ import annotations
 
+import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.common import TensorArg
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.codegen.triton_utils import is_unaligned_buffer
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.hints import DeviceProperties
-from torch._inductor.runtime.triton_heuristics import FixedGrid
 from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -26,10 +31,31 @@ from .flat import Kernel, KernelCall, Placement, Size, SizeRange
 
 Box = ir.TensorBox  # a tensor of the graph
 without_tracing = _disable_current_modes
+_defined: weakref.WeakKeyDictionary[object, dict[str, str]] = weakref.WeakKeyDictionary()  # kernels' names, by wrapper
 
 
 def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
     lowering.register_lowering(overload, type_promotion_kind=None)(lower)
+
+
+def require_late_names() -> None:
+    """Raises for whatever `Launches` or `write_back` would miss, by when it is too late to call the op instead."""
+    wrapper = PythonWrapperCodegen
+    for function, count, keywords in (
+        (wrapper.next_kernel_suffix, 1, ""),
+        (wrapper.define_kernel, 4, ""),
+        (wrapper.generate_kernel_call, 3, "arg_types raw_args raw_keys triton_meta inductor_meta device"),
+        (ir.ExternKernel.codegen_comment, 3, ""),
+        (ir.IRNode.codegen_reference, 1, ""),
+        (AsyncCompile.triton, 3, "device_str"),
+        (triton_heuristics.template, 0, "num_stages num_warps filename triton_meta inductor_meta"),
+        (lowering.mutate_to, 2, ""),
+        (lowering.fallback_handler, 1, ""),
+    ):
+        try:
+            inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords.split()))
+        except TypeError as error:
+            raise TypeError(f"{function.__qualname__}: {error}") from None
 
 
 def lower_storage_offsets() -> None:
@@ -53,6 +79,11 @@ def current_graph() -> object:
 
 def is_packaging() -> bool:
     return bool(V.graph.aot_mode)
+
+
+def is_making_fx() -> bool:
+    """In place of Python or C++. Such a graph compiles kernels as they are launched, and can give them no views."""
+    return config.fx_wrapper
 
 
 def disable_cuda_graphs(reason: str) -> None:
@@ -110,7 +141,7 @@ def simplified(size: Size) -> Size:
 
 def range_of(size: sympy.Expr) -> SizeRange:
     environment = V.graph.sizevars.shape_env
-    example = size.xreplace(getattr(environment, "backed_var_to_val", None) or environment.var_to_val)
+    example = size.xreplace(environment.backed_var_to_val)
     ranges = {symbol: environment.var_to_range[symbol] for symbol in size.free_symbols}
     # torch reasons as if a size were at least 2, but a package is given 1 too.
     ranges |= {symbol: ValueRanges(1, each.upper) for symbol, each in ranges.items() if each.lower == 2}
@@ -132,6 +163,9 @@ class Launches(ir.ExternKernel):
         self._tensors = {name: self.unwrap_storage_for_input(box) for name, box in tensors.items()}
         self._device = next(iter(tensors.values())).get_device_or_error()
         sizes = [n for call in calls for n in (*call.arguments, *call.grid) if isinstance(n, sympy.Expr)]
+        self._grid_meta = triton_heuristics.FixedGrid.setup_grid_as_args()
+        self._common_meta, self._imports = TritonKernel.inductor_meta_common(), TritonKernel.gen_common_triton_imports()
+        self._properties = DeviceProperties.create(self._device)
         super().__init__(None, ir.NoneLayout(device=self._device), list(self._tensors.values()), sizes)
         buffers = {tensors[name].get_name(): tensors[name] for name in written}.values()
         self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=self._device), box, self) for box in buffers]
@@ -144,7 +178,7 @@ class Launches(ir.ExternKernel):
         return self._device
 
     def get_unbacked_symbol_defs(self) -> Any:
-        return ir.OrderedSet()
+        return OrderedSet()
 
     def codegen(self, wrapper: Any) -> None:
         for kernel, arguments, grid in self._calls:
@@ -160,7 +194,7 @@ class Launches(ir.ExternKernel):
                 raw_args=values,
                 raw_keys=[*kernel.signature, "", "", ""],
                 triton_meta=triton_meta,
-                inductor_meta=FixedGrid.setup_grid_as_args(),
+                inductor_meta=self._grid_meta,
                 device=self._device,
             )
 
@@ -168,20 +202,20 @@ class Launches(ir.ExternKernel):
         options, parameters = dict(kernel.options), list(kernel.signature)
         triton_meta: dict[str, Any] = {
             "signature": dict(kernel.signature),
-            "device": DeviceProperties.create(self._device),
+            "device": self._properties,
             "constants": {},
             "configs": [{(parameters.index(name),): [["tt.divisibility", 16]] for name in kernel.aligned}],
             **{option: options[option] for option in ("enable_fp_fusion", "launch_pdl") if option in options},
             "backend_options": {option: options[option] for option in ("maxnreg",) if option in options},
         }
-        names, key = wrapper.src_to_kernel, repr((kernel, self._device))
+        names, key = _defined.setdefault(wrapper, {}), repr((kernel, self._device))
         if key not in names:
             name = names[key] = f"{kernel.name}_{wrapper.next_kernel_suffix()}"
-            inductor_meta = TritonKernel.inductor_meta_common() | FixedGrid.setup_grid_as_args()
+            inductor_meta = self._common_meta | self._grid_meta | {"mutated_arg_names": list(kernel.written)}
             inductor_meta |= {"kernel_name": name, "assert_indirect_indexing": options.get("debug", False)}
             lines = [
                 f"async_compile.triton({name!r}, '''",
-                TritonKernel.gen_common_triton_imports(),
+                self._imports,
                 kernel.preamble,
                 "",
                 "@triton_heuristics.template(",

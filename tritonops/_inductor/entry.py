@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 import triton.language as tl
@@ -26,8 +26,8 @@ _POINTERS = {
 }  # fmt: skip
 
 
-def kernel_call(launch: Launch, translate: Callable[[int], Size]) -> KernelCall:
-    """`translate` turns a size, which may be symbolic, into the graph's expression for it."""
+def kernel_call(launch: Launch, translate: Callable[[int], Size], written: Collection[str]) -> KernelCall:
+    """`translate` turns a size, which may be symbolic, into the graph's expression for it. `written` are slots."""
     writer = _Writer(translate)
     arguments = [writer.pointers(launch.tensors)]
     arguments += map(writer.argument, launch.marked_args)
@@ -40,6 +40,7 @@ def kernel_call(launch: Launch, translate: Callable[[int], Size]) -> KernelCall:
         "\n".join(f"    {line}" for line in body),
         writer.signature,
         writer.aligned,
+        [name for name, argument in zip(writer.signature, writer.arguments, strict=True) if argument in written],
         launch.options,
     )
     return KernelCall(kernel, writer.arguments, [*map(translate, launch.grid)])

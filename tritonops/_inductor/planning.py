@@ -172,9 +172,10 @@ def _plan(
         view.slot: Placement(view.dtype, (*map(translate, view.shape),), (*map(translate, view.strides),))
         for view in (*request.fresh, *(view for view, _ in schedule.scratch))
     }
-    calls = [kernel_call(launch, translate) for launch in schedule.launches]
+    written = [*request.written, *buffers]
+    calls = [kernel_call(launch, translate, written) for launch in schedule.launches]
     returned = [view.slot for view in request.fresh]
-    return Plan(calls, buffers, returned, [*request.written, *buffers], [*map(translate, assumptions)])
+    return Plan(calls, buffers, returned, written, [*map(translate, assumptions)])
 
 
 def _sizes_in(name: str, value: object) -> list[tuple[str, Size]]:

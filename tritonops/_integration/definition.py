@@ -113,6 +113,9 @@ class Definition:
         family = self.facts.family
         return family(self.defaults | arguments) if callable(family) else family
 
+    def destinations(self, arguments: Arguments) -> list[str]:
+        return [name for output in self.outputs if (name := output.destination(arguments))]
+
     def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
         """Every argument by name, in the signature's order. Unlike `inspect`, Dynamo can trace this."""
         if len(args) > len(self.positional):

@@ -2,11 +2,13 @@
 
 The exporter has no registry that a library can add to, and an entry in torch's table of decompositions would replace
 the fake kernels as well. But it functionalizes every program, so the op is exchanged there, and only for ONNX.
+So it is in a package for the CPU, if the call has an infinity or a NaN, which a package cannot pass to a custom op.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +16,11 @@ import torch
 from torch import Tensor
 
 from .._compat.dispatch import FunctionalTensorMode
+from .._compat.functional import is_packaging
 from .._core.quantized import FLOAT4
 from .._reference.quantization import rounded
 from .._runtime.planning import Result
+from . import destinations
 from .operator import OPERATORS
 from .registration import CustomOp
 
@@ -32,8 +36,8 @@ def register() -> None:
 
 
 def _functionalize(op: CustomOp, mode: Any, overload: Any, types: Any, fields: Sequence[Any], kwargs: Any) -> Any:
-    if not torch.onnx.is_in_onnx_export():
-        return mode.__torch_dispatch__(overload, types, fields, kwargs)
+    if not (torch.onnx.is_in_onnx_export() or (is_packaging() and fields[0].is_cpu and not _is_finite(fields))):
+        return destinations.functionalize(op, mode, overload, types, fields, kwargs)
     with mode:
         arguments = op.arguments(overload, fields)
         call = op.definition.validate(arguments)
@@ -47,6 +51,12 @@ def _functionalize(op: CustomOp, mode: Any, overload: Any, types: Any, fields: S
             arguments[slot].copy_(made.pop(slot))
     results = list(made.values())
     return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return all(map(_is_finite, value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _like(result: Result, value: Tensor) -> Tensor:

@@ -207,7 +207,7 @@ class Operator:
         self.definition.apply_autocast(arguments)
         if not is_dynamo_compiling() and not is_jit_tracing():
             self.definition.validate(arguments)  # the schema's own type errors would name neither cause nor value
-        written = [output.into for output in self.definition.outputs if output.destination(arguments)]
+        written = self.definition.destinations(arguments)
         if written and is_grad_enabled():
             for name, value in arguments.items():
                 if isinstance(value, Tensor) and value.requires_grad:

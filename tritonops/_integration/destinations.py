@@ -1,0 +1,66 @@
+"""Traces a call with destinations so that the compiled call writes where the eager one does.
+
+torch finds a view again by its offset in the storage, which is wrong once the viewed tensor has an offset of its own.
+Wherever that can happen, the op writes a new tensor, and a `copy_` takes it to its place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.functional import base_of, is_tracing_for_inductor, traced_tensors
+from .._core.geometry import View, dense_strides, empty
+from .._core.symbolic import example, known
+from .._runtime.aliasing import OverlapGuard
+from .registration import CustomOp
+
+_APART = 1 << 48  # bytes between the made-up addresses of two storages
+
+
+def functionalize(op: CustomOp, mode: Any, overload: Any, types: Any, fields: Sequence[Any], kwargs: Any) -> Any:
+    arguments = op.arguments(overload, fields)
+    destinations = {name: arguments[name] for name in op.definition.destinations(arguments)}
+    _refuse_overlap(destinations)
+    with mode:
+        staged = {name: _like(tensor) for name, tensor in destinations.items() if not _is_found_again(tensor)}
+    results = mode.__torch_dispatch__(overload, types, op.overload(arguments | staged)[1] if staged else fields, kwargs)
+    with mode:
+        for name, tensor in staged.items():
+            _plain(destinations[name]).copy_(_plain(tensor))
+    return results
+
+
+def _is_found_again(destination: Tensor) -> bool:
+    base = base_of(destination)
+    if base is None or torch.compiler.is_exporting():  # then torch goes by the views themselves
+        return True
+    if not is_tracing_for_inductor():  # which alone counts from an input's start, whose offset no guard holds
+        return False
+    # Inductor may put any tensor of the same size in the place of its copy.
+    offset = (each for each in traced_tensors() if not known(each.storage_offset() == 0))
+    return known(base.storage_offset() == 0) and not any(known(each.numel() == base.numel()) for each in offset)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    order = sorted(range(tensor.dim()), key=lambda dim: -(example(tensor.stride(dim)) or 0))
+    return empty(tensor.device, tensor.shape, dense_strides(tensor.shape, order), tensor.dtype)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Every compiler can copy bytes, but not every float8 or float4."""
+    return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
+
+
+def _refuse_overlap(destinations: Mapping[str, Tensor]) -> None:
+    """As an eager call would at the example's sizes."""
+    views, addresses, storages = [], [], [tensor.untyped_storage() for tensor in destinations.values()]
+    for (name, tensor), storage in zip(destinations.items(), storages, strict=True):
+        shape, strides = (tuple(map(example, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        if None not in (*shape, *strides, offset := example(tensor.storage_offset())):
+            views.append(View(name, tensor.dtype, shape, strides))
+            addresses.append([*map(id, storages)].index(id(storage)) * _APART + offset * tensor.dtype.itemsize)
+    OverlapGuard(views, destinations, in_place=())(addresses)
