@@ -47,6 +47,8 @@ def formula(op: str, given: Iterable[str], core: Formula | None = None) -> Formu
     if op.startswith("quantized_"):
         return _quantized(op.removeprefix("quantized_"), given)
     core = core or _core(OPERATORS[op].definition)
+    if op in ("linear", "conv2d"):
+        return _layer(core, -1 if op == "linear" else -3)
     if op == "activate" or _FUSIONS.isdisjoint(given):
         return core
 
@@ -94,6 +96,48 @@ def unquantized(op: str, given: Iterable[str]) -> Formula:
     """The norm inside a quantized one."""
     given = set(given)
     return formula(op, given, _gated_by_rows if "gate" in given else None)
+
+
+def _layer(product: Formula, channel_dim: int) -> Formula:
+    def steps(
+        input: Tensor,
+        pre_bias: Tensor | None = None,
+        pre_mean: Tensor | None = None,
+        pre_var: Tensor | None = None,
+        pre_eps: float = 0.0,
+        pre_mul: Tensor | None = None,
+        pre_add: Tensor | None = None,
+        pre_activation: Any = None,
+        norm_mean: Tensor | None = None,
+        norm_var: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        norm_bias: Tensor | None = None,
+        norm_eps: float = 0.0,
+        post_add: Tensor | None = None,
+        activation: Any = None,
+        out: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        return_statistics: bool = False,
+        statistic: str | None = None,
+        **arguments: Any,
+    ) -> Any:
+        x = _standardize(_affine(input, None, pre_bias), pre_mean, pre_var, pre_mul, pre_add, pre_eps)
+        y = product(_activate(x, pre_activation).to(input.dtype), **arguments)
+        norm = norm_mean, norm_var, norm_weight, norm_bias
+        if norm_mean is not None and norm_var is not None and y.dim() + channel_dim == 1:
+            y = F.batch_norm(y, *norm, eps=norm_eps)
+        else:
+            vectors = (None if v is None else v.reshape(v.shape + (1,) * (-1 - channel_dim)) for v in norm)
+            y = _standardize(y, *vectors, eps=norm_eps)  # type: ignore[misc]
+        y = _activate(_affine(y, None, post_add), activation, out)
+        if out is None and out_dtype is not None:
+            y = y.to(out_dtype)
+        if not return_statistics:
+            return y
+        pixels = [d for d in range(1, y.dim()) if d != y.dim() + channel_dim]
+        return y, y.norm(dim=pixels, keepdim=True) if statistic == "norm" else y.mean(pixels, keepdim=True)
+
+    return steps
 
 
 def _quantized(op: str, given: Iterable[str]) -> Formula:

@@ -37,6 +37,25 @@ def image(*shape, dtype=HALF):
     return channels_last(randn(*shape, dtype=dtype))
 
 
+def norm(channels, dtype=HALF):
+    """A batch norm behind a product."""
+    mean, weight, bias = randn(3, channels, dtype=dtype)
+    var = (torch.rand(channels) + 0.5).to(dtype)
+    return {"norm_mean": mean, "norm_var": var, "norm_weight": weight, "norm_bias": bias, "norm_eps": 0.01}
+
+
+def pre_norm(*shape, dtype=torch.float32):
+    """A batch norm and its activation in front of one. Its eps is 0, so that lanes out of range hold NaN."""
+    bias, mean, factor, term = randn(4, *shape, dtype=dtype) / 2
+    steps = {"pre_bias": bias, "pre_mean": mean, "pre_mul": factor, "pre_add": term, "pre_activation": "silu"}
+    return steps | {"pre_var": (torch.rand(shape) + 0.5).to(dtype)}
+
+
+def gate(*shape, dtype=HALF):
+    """Powers of two, so that the product's operand is exact in half precision too."""
+    return (2.0 ** torch.randint(-2, 2, shape)).to(dtype)
+
+
 def with_value(x, index, value):
     x[index] = value
     return x
@@ -161,4 +180,61 @@ DEPTHWISE = [
     Case("depthwise unbatched", lambda: depthwise(randn(3, 5, 6), (3, 3), padding=((0, 1), (2, 0)))),
 ]
 
-CASES = LRN + PRODUCTS + CONVOLUTIONS + DEPTHWISE
+MEAN, L2 = {"return_statistics": True}, {"return_statistics": True, "statistic": "norm"}
+FUSED = [
+    Case(
+        "conv batch norm",
+        lambda: conv(image(2, 16, 5, 6), 24, (1, 1), **norm(24), post_add=image(2, 24, 5, 6), activation="relu"),
+    ),
+    Case("conv batch norm grouped planes", lambda: conv(randn(2, 6, 5, 6), 4, (3, 3), 2, **norm(4, DOUBLE))),
+    Case("conv scale alone", lambda: conv(randn(3, 5, 6), 4, (3, 3), norm_weight=randn(8)[::2])),
+    Case(
+        "conv large mean",
+        lambda: call(
+            "conv2d",
+            torch.full((1, 1, 2, 2), 4097.0),
+            torch.ones(16, 1, 1, 1),
+            norm_mean=torch.full((16,), 4096.0),
+            norm_var=torch.full((16,), 3.0),
+        ),
+    ),
+    Case("conv excited", lambda: conv(image(3, 40, 5, 7), 24, (1, 1), pre_mul=gate(3, 40, 1, 1), **norm(24))),
+    Case(
+        "conv padding stays zero",
+        lambda: conv(image(2, 6, 5, 6, dtype=torch.float32), 4, (3, 3), 2, padding=1, **pre_norm(6, 1, 1)),
+    ),
+    Case(
+        "conv prologue planes",
+        lambda: conv(randn(2, 5, 4, 6), 4, (2, 3), stride=2, padding="same", **pre_norm(2, 5, 1, 1)),
+    ),
+    Case("conv activation first", lambda: conv(randn(3, 4, 6), 4, (1, 1), pre_activation="sigmoid")),
+    Case(
+        "conv mean",
+        lambda: conv(image(2, 16, 13, 11), 24, (1, 1), pre_mul=gate(2, 16, 1, 1), activation="silu", **MEAN),
+        sweep=True,
+    ),
+    Case("conv mean of one tile", lambda: conv(image(3, 16, 3, 4), 32, (3, 3), 2, padding=1, **norm(32), **MEAN)),
+    Case("conv L2 norm planes", lambda: conv(randn(2, 3, 12, 13), 5, (3, 3), activation="gelu", **L2)),
+    Case(
+        "conv L2 norm beyond half",
+        lambda: call("conv2d", torch.full((1, 16, 4, 4), 2048.0).half(), torch.ones(16, 16, 1, 1).half(), **L2),
+    ),
+    Case("conv mean unbatched", lambda: conv(randn(3, 5, 6, dtype=DOUBLE), 4, (3, 3), **MEAN)),
+    Case("conv mean empty batch", lambda: conv(randn(0, 3, 5, 6), 4, (3, 3), **MEAN)),
+    Case("linear batch norm split", lambda: linear((3,), 2056, 40, BF16, **norm(40, BF16), activation="relu")),
+    Case("linear prologue", lambda: linear((2, 3, 5), 20, 7, **pre_norm(2, 1, 1, 20), **norm(7))),
+    Case("linear prologue by rows", lambda: linear((3,), 20, 7, **pre_norm(3, 20))),
+    Case("linear prologue of a vector", lambda: linear((), 20, 7, **pre_norm(20), **norm(7))),
+    Case("linear L2 norm", lambda: linear((2, 12, 13), 24, 40, BF16, activation="gelu", **L2)),
+    Case(
+        "depthwise batch norm", lambda: depthwise(image(2, 16, 9, 7), (5, 5), padding=2, **norm(16), activation="silu")
+    ),
+    Case("depthwise mean", lambda: depthwise(image(2, 24, 15, 9), (3, 3), padding=1, **norm(24), **MEAN), sweep=True),
+    Case("depthwise L2 norm planes", lambda: depthwise(randn(2, 3, 40, 19), (3, 3), 2, stride=2, **L2)),
+    Case(
+        "depthwise padding stays zero",
+        lambda: depthwise(image(2, 4, 5, 6), (5, 3), 2, padding=2, **pre_norm(2, 4, 1, 1)),
+    ),
+]
+
+CASES = LRN + PRODUCTS + CONVOLUTIONS + DEPTHWISE + FUSED

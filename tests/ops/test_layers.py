@@ -44,6 +44,16 @@ BAD = [
     (lambda: convolve(padding=-1), RuntimeError, "padding.*-1"),
     (lambda: convolve(padding="full"), ValueError, "padding.*'full'"),
     (lambda: convolve(post_add=ones(1, 6, 5, 5)), RuntimeError, r"post_add.*\(1, 6, 5, 5\)"),
+    (lambda: convolve(norm_var=ones(4)), RuntimeError, r"norm_var.*\(6,\).*\(4,\)"),
+    (lambda: convolve(norm_mean=ones(6, dtype=torch.int32)), NotImplementedError, "norm_mean.*int32"),
+    (lambda: convolve(norm_eps=0.1), ValueError, "norm_eps=0.1 needs a norm_var"),
+    (lambda: convolve(pre_eps=0.1), ValueError, "pre_eps=0.1 needs a pre_var"),
+    (lambda: convolve(pre_mul=ones(1, 4, 5, 5)), RuntimeError, r"pre_mul.*\(1, 4, 1, 1\).*\(1, 4, 5, 5\)"),
+    (lambda: convolve(pre_activation="softmax"), ValueError, "pre_activation.*'softmax'"),
+    (lambda: convolve(return_statistics=True, statistic="max"), ValueError, "statistic.*'max'"),
+    (lambda: convolve(statistic="norm"), ValueError, "needs return_statistics"),
+    (lambda: tritonops.linear(ones(2, 3), ones(4, 3), return_statistics=True), RuntimeError, r"pixels.*\(2, 4\)"),
+    (lambda: tritonops.linear(ones(2, 0, 3), ones(4, 3), return_statistics=True), RuntimeError, r"\(2, 0, 4\)"),
 ]
 
 

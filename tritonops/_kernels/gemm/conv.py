@@ -30,6 +30,7 @@ from ..common.axes import (
     within,
 )
 from ..common.space import Dim
+from .fusions import PROLOGUE, parts_samples
 
 
 class Side(NamedTuple):
@@ -60,7 +61,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution:
-    views: Mapping[str, View]  # "x" and "weight", then "y", "bias" and "post_add" in the result's shape; all 4-D
+    views: Mapping[str, View]  # by role, all 4-D: the prologue's in the shape of "x", the epilogue's in that of "y"
     height: Side
     width: Side
     groups: int
@@ -79,31 +80,34 @@ class Convolution:
     def axes(self) -> tuple[list[Dim], list[Dim], list[Dim], list[Dim]]:
         """The product's batch, rows, columns and depth, each from its innermost dim outwards."""
         x, weight = self.views["x"], self.views["weight"]
-        outputs = {role: view for role, view in self.views.items() if role not in ("x", "weight")}
+        inputs = {role: view.strides for role, view in self.views.items() if role in ("x", *PROLOGUE)}
+        outputs = {role: view for role, view in self.views.items() if role not in ("weight", *inputs)}
         filters, channels = weight.shape[0] // self.groups, weight.shape[1]
 
-        def output(d: int, a: int, b: int) -> Dim:
+        def in_inputs(d: int, step: int) -> dict[str, int]:
+            return {role: step * strides[d] for role, strides in inputs.items()}
+
+        def output(d: int, step: int, in_weight: int = 0) -> Dim:
             dim = dim_of(outputs, d, fixed=d == 1)
-            return replace(dim, strides={**dim.strides, "a": a, "b": b})
+            return replace(dim, strides={**dim.strides, **in_inputs(d, step), "weight": in_weight})
 
-        def summed(d: int, a: int, down: int = 0, right: int = 0) -> Dim:
-            return Dim(weight.shape[d], {"a": a, "b": weight.strides[d], "down": down, "right": right}, True, True)
+        def summed(d: int, step: int, down: int = 0, right: int = 0) -> Dim:
+            strides = in_inputs(d, step) | {"weight": weight.strides[d], "down": down, "right": right}
+            return Dim(weight.shape[d], strides, fixed=True, reduced=True)
 
-        cols, batch = output(1, 0, weight.strides[0]).split(filters)
-        batch = replace(batch, strides={**batch.strides, "a": channels * x.strides[1]})
-        rows = [
-            output(3, self.width.stride * x.strides[3], 0),
-            output(2, self.height.stride * x.strides[2], 0),
-            output(0, x.strides[0], 0),
-        ]
+        cols, group = output(1, 0, weight.strides[0]).split(filters)
+        group = replace(group, strides={**group.strides, **in_inputs(1, channels)})
+        pixels, samples = [output(3, self.width.stride), output(2, self.height.stride)], output(0, 1)
         taps = [
-            summed(3, self.width.dilation * x.strides[3], right=self.width.dilation),
-            summed(2, self.height.dilation * x.strides[2], down=self.height.dilation),
+            summed(3, self.width.dilation, right=self.width.dilation),
+            summed(2, self.height.dilation, down=self.height.dilation),
         ]
         # With the channels innermost a step along the depth stays within one tap, and needs one mask a pixel.
         inside = known(x.strides[1] == 1) or (channels % 32 == 0 and self.is_padded)
-        depth = [summed(1, x.strides[1]), *taps] if inside else [*taps, summed(1, x.strides[1])]
-        return [batch], rows, [cols], depth
+        depth = [summed(1, 1), *taps] if inside else [*taps, summed(1, 1)]
+        if parts_samples(samples):
+            return [group, samples], pixels, [cols], depth
+        return [group], [*pixels, samples], [cols], depth
 
     @property
     def is_padded(self) -> bool:

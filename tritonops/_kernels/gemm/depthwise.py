@@ -14,18 +14,36 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.activation import Activation
 from ..._core.geometry import View, cdiv, ceil_pow2
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known
 from ..._core.target import Target
-from ..common.axes import Constant, Number, constants, decode, divide, index_type, number, within
+from ..common.axes import Constant, Number, constants, decode, dim_of, divide, index_type, number, steps, within
 from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import Activate, accumulator, activate, triton_dtype
+from ..common.epilogue import accumulator, activate, triton_dtype
 from .conv import Convolution, Side
+from .fusions import (
+    NORM,
+    PROLOGUE,
+    ByChannel,
+    Channels,
+    FusionArgs,
+    Fusions,
+    Operands,
+    allocate_sums,
+    load_by_channel,
+    load_norm,
+    load_prologue,
+    measure,
+    merge_sums,
+    normalize,
+    prologue,
+    store_sums,
+)
 
 MOST_TAPS = 64  # along the width, which is always unrolled
 _MOST_LOADS = 160  # of inputs and weights, unrolled: compile time grows faster than their square
+_BY_NORMS = (*NORM, "statistics")
 _PACK_BLOCK = tl.constexpr(256)
 
 # The channels, rows and columns that a thread takes. Sevens divide the image sizes of ImageNet models.
@@ -39,16 +57,6 @@ _SMALL_WINDOWS: Blocks = (
 _LARGE_WINDOWS: Blocks = (
     (8, 1, 4), (8, 1, 7), (4, 1, 4), (4, 1, 7), (4, 1, 8), (4, 1, 14), (2, 1, 7), (2, 1, 14), (2, 2, 7), (2, 4, 4),
 )  # fmt: skip
-
-
-class Operands(NamedTuple):
-    """The kernel's tensors, and likewise their four strides."""
-
-    x: Any = None
-    weight: Any = None
-    bias: Any = None
-    post_add: Any = None
-    y: Any = None
 
 
 class Sweep(NamedTuple):
@@ -66,7 +74,9 @@ class Sweep(NamedTuple):
 
 class Tiling(NamedTuple):
     images: Number
+    parts: Number  # programs that share an image's pixels, if there is a SPAN
     CHANNELS: Constant
+    SPAN: Constant  # a program takes this many channels of one image, or with 0 a run of all channels and pixels
     MULTIPLIER: Constant  # output channels for each input channel
     BLOCK: Constant
     PLANAR: Constant  # neighbouring threads lie along the width, not along the channels
@@ -85,30 +95,39 @@ class Place(NamedTuple):
     column: tl.tensor
 
 
+class Source(NamedTuple):
+    """What a thread needs to read its inputs."""
+
+    corner: tl.tensor  # points to the first, which may lie in the padding
+    mask: tl.tensor
+    top: tl.tensor
+    left: tl.tensor
+    prologue: tl.tuple  # its operands
+
+
 @triton.jit
 def tritonops_depthwise_conv(
-    tensors: Operands, strides: Operands, tiling: Tiling, height: Sweep, width: Sweep, activation: Activate
+    tensors: Operands, strides: Operands, tiling: Tiling, height: Sweep, width: Sweep, fusions: FusionArgs
 ) -> None:
-    place = _place(tiling, height, width)
-    mask, rows = place.image < decode(tiling.images, tiling.INDEX), decode(height.size, tiling.INDEX)
+    place, mask = _place(tiling, height, width)
     top, left = place.row * height.STRIDE - height.BEFORE, place.column * width.STRIDE - width.BEFORE
     group = place.channel // tiling.MULTIPLIER if tiling.MULTIPLIER > 1 else place.channel
-    x = tensors.x + _offset(Place(place.image, group, top, left), strides.x, tiling)
+    corner = tensors.x + _offset(Place(place.image, group, top, left), strides.x, tiling)
     weight = tensors.weight + place.channel * decode(strides.weight[0], tiling.INDEX)
-    row_stride = decode(strides.x[2], tiling.INDEX)
     await_previous(tiling.DEPENDENT)
+    source = Source(
+        corner, mask, top, left, load_prologue(tensors, strides, Channels(place.image, group, mask), fusions)
+    )
+    channels = Channels(place.image, place.channel, mask)
 
-    bias = tl.zeros((tiling.BLOCK,), tiling.DTYPE)
-    if tensors.bias is not None:
-        bias = tl.load(tensors.bias + place.channel * decode(strides.bias[1], tiling.INDEX)).to(tiling.DTYPE)
+    bias = tl.broadcast_to(load_by_channel(tensors.bias, strides.bias, channels, fusions), (tiling.BLOCK,))
     row_sums: tl.tuple = ()
     for _ in tl.static_range(width.BLOCK):
         row_sums += (bias,)
     if tiling.LOOPED:
         for tap in range(height.TAPS):
-            down = tl.cast(tap, tiling.INDEX) * height.DILATION
-            line = _read_line(x + row_stride * down, strides.x, mask & within(top + down, rows), left, width, tiling)
-            row_sums = _convolve(row_sums, line, _read_taps(weight, strides.weight, tap, width, tiling), width)
+            line = _read_line(source, tl.cast(tap, tiling.INDEX), tensors, strides, tiling, height, width, fusions)
+            row_sums = _convolve(row_sums, line, _read_taps(weight, mask, strides.weight, tap, width, tiling), width)
         sums: tl.tuple = (row_sums,)
     else:
         sums = ()
@@ -116,10 +135,9 @@ def tritonops_depthwise_conv(
         for _ in tl.static_range(height.BLOCK):
             sums += (row_sums,)
         for i in tl.static_range((height.BLOCK - 1) * height.STRIDE + height.TAPS):
-            present = mask & within(top + i * height.DILATION, rows)
-            line = _read_line(x + row_stride * (i * height.DILATION), strides.x, present, left, width, tiling)
+            line = _read_line(source, i, tensors, strides, tiling, height, width, fusions)
             if i < height.TAPS:
-                filters += (_read_taps(weight, strides.weight, i, width, tiling),)
+                filters += (_read_taps(weight, mask, strides.weight, i, width, tiling),)
             updated: tl.tuple = ()
             for row in tl.static_range(height.BLOCK):
                 if (i >= row * height.STRIDE) & (i < row * height.STRIDE + height.TAPS):
@@ -128,15 +146,26 @@ def tritonops_depthwise_conv(
                     updated += (sums[row],)
             sums = updated
 
+    norm, total = load_norm(tensors, strides, channels, fusions), tl.zeros((tiling.BLOCK,), tiling.DTYPE)
     rows_left = decode(height.outputs, tiling.INDEX) - place.row
     columns_left = decode(width.outputs, tiling.INDEX) - place.column
     for row in tl.static_range(height.BLOCK):
         for column in tl.static_range(width.BLOCK):
-            y, wanted = sums[row][column], mask & (rows_left > row) & (columns_left > column)
+            y = normalize(sums[row][column], norm, tensors, fusions)
+            wanted = mask & (rows_left > row) & (columns_left > column)
             if tensors.post_add is not None:
                 addend = _locate(tensors.post_add, strides.post_add, place, row, column, tiling)
                 y += tl.load(addend, wanted).to(tiling.DTYPE)
-            tl.store(_locate(tensors.y, strides.y, place, row, column, tiling), activate(y, activation), wanted)
+            y = activate(y, fusions.activation)
+            tl.store(_locate(tensors.y, strides.y, place, row, column, tiling), y, wanted)
+            total += measure(y, wanted, fusions)
+    if tensors.statistics is not None:
+        image, part, first = _share(tiling)
+        channel = first + tl.arange(0, tiling.SPAN)
+        total = tl.sum(tl.reshape(total, (tiling.BLOCK // tiling.SPAN, tiling.SPAN)), 0)
+        store_sums(
+            total, part, Channels(image, channel, channel < tiling.CHANNELS), tensors, strides.statistics, fusions
+        )
 
 
 @triton.jit
@@ -151,16 +180,33 @@ def tritonops_pack_filters(tensors: Operands, strides: tl.tuple, WIDTH: tl.const
 
 
 @triton.jit
-def _place(tiling: Tiling, height: Sweep, width: Sweep) -> Place:
-    """Of each thread's first output."""
-    rest = tl.program_id(0).to(tiling.INDEX) * tiling.BLOCK + tl.arange(0, tiling.BLOCK)
-    if not tiling.PLANAR:
-        rest, channel = divide(rest, tiling.CHANNELS)
-    rest, column = divide(rest, decode(width.blocks, tiling.INDEX))
-    rest, row = divide(rest, decode(height.blocks, tiling.INDEX))
-    if tiling.PLANAR:
-        rest, channel = divide(rest, tiling.CHANNELS)
-    return Place(rest, channel, row * height.BLOCK, column * width.BLOCK)
+def _place(tiling: Tiling, height: Sweep, width: Sweep) -> tl.tuple:
+    """Of each thread's first output, and whether there is one."""
+    lane = tl.arange(0, tiling.BLOCK)
+    if tiling.SPAN > 0:
+        image, part, first = _share(tiling)
+        pixel, channel = divide(lane, tiling.SPAN)
+        row, column = divide(part * (tiling.BLOCK // tiling.SPAN) + pixel, decode(width.blocks, tiling.INDEX))
+        channel += first
+        mask = (row < decode(height.blocks, tiling.INDEX)) & (channel < tiling.CHANNELS)
+    else:
+        image = tl.program_id(0).to(tiling.INDEX) * tiling.BLOCK + lane
+        if not tiling.PLANAR:
+            image, channel = divide(image, tiling.CHANNELS)
+        image, column = divide(image, decode(width.blocks, tiling.INDEX))
+        image, row = divide(image, decode(height.blocks, tiling.INDEX))
+        if tiling.PLANAR:
+            image, channel = divide(image, tiling.CHANNELS)
+        mask = image < decode(tiling.images, tiling.INDEX)
+    return Place(image, channel, row * height.BLOCK, column * width.BLOCK), mask
+
+
+@triton.jit
+def _share(tiling: Tiling) -> tl.tuple:
+    """A program's image, its part of that image's pixels, and the first of its `SPAN` channels."""
+    rest, span = divide(tl.program_id(0).to(tiling.INDEX), (tiling.CHANNELS + tiling.SPAN - 1) // tiling.SPAN)
+    image, part = divide(rest, decode(tiling.parts, tiling.INDEX))
+    return image, part, span * tiling.SPAN
 
 
 @triton.jit
@@ -179,21 +225,31 @@ def _locate(
 
 @triton.jit
 def _read_line(
-    x: tl.tensor, strides: tl.tuple, mask: tl.tensor, left: tl.tensor, width: Sweep, tiling: Tiling
-) -> tl.tuple:
+    source: Source, row: tl.tensor, tensors: Operands, strides: Operands, tiling: Tiling, height: Sweep, width: Sweep,
+    fusions: FusionArgs,
+) -> tl.tuple:  # fmt: skip
+    """The inputs under one row of a thread's windows."""
+    start = source.corner + decode(strides.x[2], tiling.INDEX) * (row * height.DILATION)
+    mask = source.mask & within(source.top + row * height.DILATION, decode(height.size, tiling.INDEX))
     line: tl.tuple = ()
     for i in tl.static_range((width.BLOCK - 1) * width.STRIDE + width.TAPS):
-        present = mask & within(left + i * width.DILATION, decode(width.size, tiling.INDEX))
-        pointer = x + decode(strides[3], tiling.INDEX) * (i * width.DILATION)
-        line += (tl.load(pointer, present, other=0.0).to(tiling.DTYPE),)
+        present = mask & within(source.left + i * width.DILATION, decode(width.size, tiling.INDEX))
+        x = tl.load(start + decode(strides.x[3], tiling.INDEX) * (i * width.DILATION), present, other=0.0)
+        if fusions.PROLOGUE:  # padding stays zero
+            x = tl.where(present, prologue(x, source.prologue, tensors, fusions), 0.0)
+        line += (x.to(tiling.DTYPE),)
     return line
 
 
 @triton.jit
-def _read_taps(weight: tl.tensor, strides: tl.tuple, row: tl.tensor, width: Sweep, tiling: Tiling) -> tl.tuple:
+def _read_taps(
+    weight: tl.tensor, mask: tl.tensor, strides: tl.tuple, row: tl.tensor, width: Sweep, tiling: Tiling
+) -> tl.tuple:
     taps: tl.tuple = ()
     for i in tl.static_range(width.TAPS):
-        taps += (tl.load(weight + _offset(Place(0, 0, row, i), strides, tiling)).to(tiling.DTYPE),)
+        pointer = weight + _offset(Place(0, 0, row, i), strides, tiling)
+        # Only the last span can reach past the channels.
+        taps += (tl.load(pointer, mask if tiling.SPAN > 0 else None).to(tiling.DTYPE),)
     return taps
 
 
@@ -203,7 +259,7 @@ def _convolve(sums: tl.tuple, line: tl.tuple, taps: tl.tuple, width: Sweep) -> t
     for i in tl.static_range(width.BLOCK):
         total = sums[i]
         for tap in tl.static_range(width.TAPS):
-            total += line[i * width.STRIDE + tap] * taps[tap]
+            total = tl.fma(line[i * width.STRIDE + tap], taps[tap], total)
         results += (total,)
     return results
 
@@ -211,7 +267,7 @@ def _convolve(sums: tl.tuple, line: tl.tuple, taps: tl.tuple, width: Sweep) -> t
 @dataclass(frozen=True)
 class Depthwise:
     convolution: Convolution
-    activation: Activation
+    fusions: Fusions
     tuning_sizes: Sizes
 
     @property
@@ -222,15 +278,22 @@ class Depthwise:
         return self.tuning_sizes
 
     def heuristic(self, target: Target) -> Config:
-        outputs = self.convolution.views["y"].numel
-        small = outputs < target.multiprocessors * 2**12
-        if self._is_planar:
-            return self._config(1, 2 if small else 8, 1)
-        if small:
-            return self._config(1, 1, 2, packed=outputs * self._taps > 2**21)
-        if self._taps <= 9:
-            return self._config(4, 2, 4)
-        return self._config(4, 1, 7 if self.convolution.width.outputs % 7 == 0 else 8)
+        height, width, views = self.convolution.height, self.convolution.width, self.convolution.views
+        if (
+            self._is_planar
+            or self._compute == torch.float64
+            or (self._taps <= 9 and views.keys().isdisjoint(_BY_NORMS))
+        ):
+            return self._narrow(target)
+        if self._is_small(target):
+            return self._in_spans(self._config(1, 2, 2, packed=False))
+        cols = 7 if width.outputs % 7 == 0 else 4
+        if self._taps > 25:  # so many that a launch to pack them costs less than loading them as they lie
+            return self._config(2, 4, cols)
+        # The larger a thread's block, the fewer neighbours load and convert each of its inputs too.
+        is_square = self._taps > 9 and cols == 7 and height.outputs % 7 == 0 and height.stride == width.stride == 1
+        block = (1, 7, 7) if is_square else (2, 4 // min(height.stride, 2), cols)
+        return self._in_spans(self._config(*block, packed=False))
 
     def candidates(self, target: Target) -> Iterator[Config]:
         if self._is_planar:
@@ -238,7 +301,9 @@ class Depthwise:
         else:
             blocks = _SMALL_WINDOWS if self._taps <= 9 else _LARGE_WINDOWS
         yield from (self._config(*block) for block in blocks)
-        yield self.heuristic(target).but(warps=2)
+        yield self._narrow(target)
+        if "statistics" not in self.convolution.views:
+            yield self._narrow(target).but(warps=2)
         yield self._config(1, 1, 2, packed=False)
 
     def build(self, config: Config, schedule: Schedule) -> None:
@@ -246,13 +311,17 @@ class Depthwise:
         images, channels = views["y"].shape[:2]
         height, width = convolution.height, convolution.width
         block = 32 * config["warps"] * config["lanes"]
-        count = images * channels * cdiv(height.outputs, config["rows"]) * cdiv(width.outputs, config["cols"])
+        pixels, span = self._blocks(config), dict(config.knobs).get("span", 0)
+        parts = cdiv(pixels, block // span) if span else 0
+        programs = images * parts * cdiv(channels, span) if span else cdiv(images * pixels * channels, block)
         looped = config["rows"] == 1 and self._taps > 9
         tiling = Tiling(
             images=number(images),
+            parts=number(parts),
             INDEX=index_type(views.values(), convolution.reach),
             **constants(
                 CHANNELS=channels,
+                SPAN=span,
                 MULTIPLIER=channels // convolution.groups,
                 BLOCK=block,
                 PLANAR=self._is_planar,
@@ -270,11 +339,44 @@ class Depthwise:
             )  # fmt: skip
             views["weight"] = packed.permute((3, 2, 0, 1))
         strides = Operands(**{role: self._strides(role, view) for role, view in views.items()})
+        tensors = Operands(**views, sums=allocate_sums(views, parts, self._compute, schedule))
+        sweeps = _sweep(height, config["rows"]), _sweep(width, config["cols"])
+        fusions = self.fusions.argument(views, self._compute)
         schedule.launch(
-            tritonops_depthwise_conv, cdiv(count, block), Operands(**views), strides, tiling,
-            _sweep(height, config["rows"]), _sweep(width, config["cols"]), Activate.of(self.activation, self._compute),
+            tritonops_depthwise_conv, programs, tensors, strides, tiling, *sweeps, fusions,
             warps=config["warps"], dependent=True,
         )  # fmt: skip
+        merge_sums(tensors, fusions, schedule)
+
+    def _is_small(self, target: Target) -> bool:
+        return self.convolution.views["y"].numel < target.multiprocessors * 2**12
+
+    def _narrow(self, target: Target) -> Config:
+        """With a block of few pixels, which is quick to compile."""
+        if self._is_planar:
+            return self._config(1, 2 if self._is_small(target) else 8, 1)
+        if self._is_small(target):
+            return self._config(1, 1, 2, packed=self.convolution.views["y"].numel * self._taps > 2**21)
+        if self._taps <= 9:
+            return self._config(4, 2, 4)
+        return self._config(4, 1, 7 if self.convolution.width.outputs % 7 == 0 else 8)
+
+    def _in_spans(self, config: Config) -> Config:
+        """With programs that take few channels of one image, and all its pixels if they can.
+
+        A warp then needs so few filters that it can load them as they lie, and a program can sum its own pixels.
+        """
+        if self._is_planar:
+            return config.but(span=1)
+        lanes, pixels = config["lanes"], self._blocks(config)
+        pixels = ceil_pow2(pixels) if pixels <= 16 * lanes else 16
+        span = max(16, 64 * lanes // pixels)  # 16 of half precision fill a sector
+        return config.but(span=span, warps=span * pixels // (32 * lanes))
+
+    def _blocks(self, config: Config) -> int:
+        """The threads that share one channel of an image."""
+        height, width = self.convolution.height, self.convolution.width
+        return cdiv(height.outputs, config["rows"]) * cdiv(width.outputs, config["cols"])
 
     def _config(self, lanes: int, rows: int, cols: int, packed: bool = True) -> Config:
         """A thread takes `rows` by `cols` pixels of `lanes` channels, or as much of that as this call can share."""
@@ -285,19 +387,22 @@ class Depthwise:
         while rows > 1 and _inputs(height, rows) * _inputs(width, cols) + self._taps > _MOST_LOADS:
             rows //= 2  # a single row loops over the window's
         if not self._is_planar:
-            lanes = math.gcd(lanes, self._vector)
+            lanes = math.gcd(lanes, self.vector)
         if self._compute == torch.float64 or width.taps > 16:
             lanes = 1
         weight = self.convolution.views["weight"]
         packed = packed and not self._is_planar and weight.strides[0] != 1 and weight.numel <= 2**18
         packed = packed and self._taps < 2**16  # one program each along the grid's second axis
-        return Config.of("depthwise", lanes=lanes, rows=rows, cols=cols, packed=int(packed), warps=4)
+        config = Config.of("depthwise", lanes=lanes, rows=rows, cols=cols, packed=int(packed), warps=4)
+        return self._in_spans(config) if "statistics" in self.convolution.views else config
 
     def _strides(self, role: str, view: View) -> tuple[Any, ...]:
         """Those that only the model decides are compiled in, and become part of the instructions that load."""
+        if role in ("bias", "statistics", *NORM, *PROLOGUE):
+            return ByChannel(*(steps([dim_of({role: view}, d)], role, self.vector) for d in (0, 1)))
         channels = None if self._is_planar else view.shape[1]
         return tuple(
-            number(n, role == "weight" or known(n == 1) or known(n == channels), self._vector) for n in view.strides
+            number(n, role == "weight" or known(n == 1) or known(n == channels), self.vector) for n in view.strides
         )
 
     @property
@@ -314,7 +419,7 @@ class Depthwise:
         return accumulator(*(view.dtype for view in self.convolution.views.values()))
 
     @property
-    def _vector(self) -> int:
+    def vector(self) -> int:
         """The channels that one access can take, in both the input and the result."""
         x, y = self.convolution.views["x"], self.convolution.views["y"]
         scattered = any(view.misalignment or not known(view.strides[1] == 1) for view in (x, y))

@@ -1,4 +1,4 @@
-"""The matrix product behind `matmul`, `linear` and `conv2d`: `y = activation(a @ b + bias + post_add)`.
+"""The matrix product behind `matmul`, `linear` and `conv2d`: `x @ weight + bias`, with the steps in `fusions`.
 
 Batch, rows, columns and depth each stand for a run of dims, which every operand decodes by its own strides.
 """
@@ -8,38 +8,45 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..._core.activation import Activation
-from ..._core.geometry import View
+from ..._core.geometry import View, cdiv
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known, smaller
 from ..._core.target import Target
 from ..common.axes import Constant, Number, Step, constants, decode, divide, index_type, number, offset, steps, vector
 from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import Activate, accumulator, activate, triton_dtype
+from ..common.epilogue import accumulator, activate, triton_dtype
 from ..common.space import Dim, collapse, extent
 from . import tiles
 from .conv import Convolution, Window, corner, in_image
+from .fusions import (
+    NORM,
+    PROLOGUE,
+    ByChannel,
+    Channels,
+    FusionArgs,
+    Fusions,
+    Operands,
+    allocate_sums,
+    load_by_channel,
+    load_norm,
+    load_prologue,
+    measure,
+    merge_sums,
+    normalize,
+    prologue,
+    store_sums,
+)
 from .tiles import Shape, Tile
 
 # Programs that run together cover a band this many tiles high, so that they share both operands in L2.
 _BAND = tl.constexpr(8)
-
-
-class Operands(NamedTuple):
-    """The kernels' tensors, and likewise their addresses."""
-
-    a: Any = None
-    b: Any = None
-    bias: Any = None
-    post_add: Any = None
-    y: Any = None
-    partial: Any = None  # [splits, batch, rows, cols], dense
+_FACTORS = ("x", "weight")
 
 
 class Address(NamedTuple):
@@ -61,6 +68,7 @@ class Tiling(NamedTuple):
     DEPTH: Constant
     SPLITS: Constant
     PERSISTENT: Constant
+    HALVED: Constant
     RAGGED: Constant  # whether a step can reach past the depth
     STRAIGHT: Constant  # whether every step lies within the depth's innermost dim, and so within one tap of a window
     TRANSPOSED: Constant  # tiles are [COLS, ROWS], for a result that is contiguous along its rows
@@ -69,11 +77,9 @@ class Tiling(NamedTuple):
 
 
 class Arithmetic(NamedTuple):
-    activation: Activate
     FACTOR: Constant  # the dtype that both operands are multiplied in
     PRECISION: Constant
     SUM: Constant
-    EPILOGUE: Constant
 
 
 class Place(NamedTuple):
@@ -82,87 +88,99 @@ class Place(NamedTuple):
     batch: tl.tensor
     row: tl.tensor
     col: tl.tensor
+    part: tl.tensor  # how many tiles lie above it
 
 
 @triton.jit
 def tritonops_gemm(
-    tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic, window: Window
-) -> None:
+    tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic, fusions: FusionArgs,
+    window: Window,
+) -> None:  # fmt: skip
     await_previous(tiling.DEPENDENT)
     if tiling.SPLITS > 1:
         admit_next(tiling.DEPENDENT)
     if tiling.PERSISTENT:  # one pipeline runs through all of a program's tiles, and loads on during their epilogues
         for tile in tl.range(tl.program_id(0), decode(tiling.tiles, tl.int32), tl.num_programs(0), flatten=True):
-            _compute_tile(tl.cast(tile, tl.int32), tensors, addresses, tiling, arithmetic, window)
+            _compute_tile(tl.cast(tile, tl.int32), tensors, addresses, tiling, arithmetic, fusions, window)
     else:
-        _compute_tile(tl.program_id(0), tensors, addresses, tiling, arithmetic, window)
+        _compute_tile(tl.program_id(0), tensors, addresses, tiling, arithmetic, fusions, window)
 
 
 @triton.jit
-def tritonops_gemm_merge(tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic) -> None:
+def tritonops_gemm_merge(tensors: Operands, addresses: Operands, tiling: Tiling, fusions: FusionArgs) -> None:
     """Adds up a split product in a fixed order, and applies the epilogue."""
-    place = _place(_origin(tl.program_id(0), tiling), tiling.ROWS, tiling.COLS, tiling)
+    place = _place(_origin(tl.program_id(0), tiling), 0, 0, tiling.ROWS, tiling.COLS, tiling)
     await_previous(tiling.DEPENDENT)
     total = tl.load(tensors.partial + _partial_offset(0, place, tiling), _mask(place, tiling))
     for split in tl.static_range(1, tiling.SPLITS):
         total += tl.load(tensors.partial + _partial_offset(split, place, tiling), _mask(place, tiling))
-    _finish(total, place, tensors, addresses, tiling, arithmetic)
+    _finish(total, place, tensors, addresses, tiling, fusions)
 
 
 @triton.jit
 def _compute_tile(
-    tile: tl.tensor, tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic, window: Window
-) -> None:
+    tile: tl.tensor, tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic,
+    fusions: FusionArgs, window: Window,
+) -> None:  # fmt: skip
     origin = _origin(tile, tiling)
-    place = _place(origin, tiling.ROWS, tiling.COLS, tiling)
+    place = _place(origin, 0, 0, tiling.ROWS, tiling.COLS, tiling)
     split = tl.program_id(1).to(tiling.INDEX) if tiling.SPLITS > 1 else tl.full((), 0, tiling.INDEX)
-    total = _sum_products(split, place, tensors, addresses, tiling, arithmetic, window)
+    total = _sum_products(split, place, tensors, addresses, tiling, arithmetic, fusions, window)
     if tiling.SPLITS > 1:
         tl.store(tensors.partial + _partial_offset(split, place, tiling), total, _mask(place, tiling))
-    elif tiling.ROWS * tiling.COLS > 128 * 128:  # the epilogue of the whole tile would not fit in the registers
+    elif tiling.HALVED:
         HALF: tl.constexpr = total.shape[1] // 2
         halves = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
         for i in tl.static_range(2):
             if tiling.TRANSPOSED:
-                half = _place(Place(origin.batch, origin.row + i * HALF, origin.col), HALF, tiling.COLS, tiling)
+                half = _place(origin, i * HALF, 0, HALF, tiling.COLS, tiling)
             else:
-                half = _place(Place(origin.batch, origin.row, origin.col + i * HALF), tiling.ROWS, HALF, tiling)
-            _finish(halves[i], half, tensors, addresses, tiling, arithmetic)
+                half = _place(origin, 0, i * HALF, tiling.ROWS, HALF, tiling)
+            _finish(halves[i], half, tensors, addresses, tiling, fusions)
     else:
-        _finish(total, place, tensors, addresses, tiling, arithmetic)
+        _finish(total, place, tensors, addresses, tiling, fusions)
 
 
 @triton.jit
 def _sum_products(
     split: tl.tensor, place: Place, tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic,
-    window: Window,
+    fusions: FusionArgs, window: Window,
 ) -> tl.tensor:  # fmt: skip
-    """`a @ b`, over one split of the depth."""
-    a, b = tensors.a + offset(place.batch, addresses.a.batch), tensors.b + offset(place.batch, addresses.b.batch)
-    a_line = _line(tiling.DEPTH, not tiling.TRANSPOSED, tiling.INDEX)
-    b_line = _line(tiling.DEPTH, tiling.TRANSPOSED, tiling.INDEX)
+    """`x @ weight`, over one split of the depth."""
+    x = tensors.x + offset(place.batch, addresses.x.batch)
+    weight = tensors.weight + offset(place.batch, addresses.weight.batch)
+    x_line = _line(tiling.DEPTH, not tiling.TRANSPOSED, tiling.INDEX)
+    w_line = _line(tiling.DEPTH, tiling.TRANSPOSED, tiling.INDEX)
     if window is None:
-        a_rows = offset(place.row, addresses.a.rows)
+        x_rows = offset(place.row, addresses.x.rows)
     else:
-        a_rows, top, left = corner(place.row, window)
-    b_cols = offset(place.col, addresses.b.cols)
+        x_rows, top, left = corner(place.row, window)
+    w_cols = offset(place.col, addresses.weight.cols)
 
     total = tl.zeros((tiling.COLS, tiling.ROWS) if tiling.TRANSPOSED else (tiling.ROWS, tiling.COLS), arithmetic.SUM)
-    count = decode(tiling.steps, tl.int32)
+    count, depth = decode(tiling.steps, tl.int32), decode(tiling.depth, tiling.INDEX)
     for step in range(count):
         start = (split * count + step) * tiling.DEPTH
-        a_mask, b_mask = place.row < decode(tiling.rows, tiling.INDEX), place.col < decode(tiling.cols, tiling.INDEX)
+        x_mask, w_mask = place.row < decode(tiling.rows, tiling.INDEX), place.col < decode(tiling.cols, tiling.INDEX)
         if tiling.RAGGED:
-            a_mask = a_mask & (a_line + start < decode(tiling.depth, tiling.INDEX))
-            b_mask = b_mask & (b_line + start < decode(tiling.depth, tiling.INDEX))
+            x_mask, w_mask = x_mask & (x_line + start < depth), w_mask & (w_line + start < depth)
         if window is not None:
-            a_mask = a_mask & in_image(top, left, start if tiling.STRAIGHT else a_line + start, window)
-        a_tile = tl.load(a + (a_rows + _along_depth(start, a_line, addresses.a.depth, tiling)), a_mask, other=0.0)
-        b_tile = tl.load(b + (b_cols + _along_depth(start, b_line, addresses.b.depth, tiling)), b_mask, other=0.0)
+            x_mask = x_mask & in_image(top, left, start if tiling.STRAIGHT else x_line + start, window)
+        x_tile = tl.load(x + (x_rows + _along_depth(start, x_line, addresses.x.depth, tiling)), x_mask, other=0.0)
+        w_at = weight + (w_cols + _along_depth(start, w_line, addresses.weight.depth, tiling))
+        w_tile = tl.load(w_at, w_mask, other=0.0)
+        if fusions.PROLOGUE:
+            at = Channels(place.batch, x_line + start, x_line + start < depth)
+            x_tile = prologue(x_tile, load_prologue(tensors, addresses, at, fusions), tensors, fusions)
+            if window is not None:  # padding stays zero
+                x_tile = tl.where(x_mask, x_tile, 0.0)
+            elif tiling.RAGGED:
+                x_tile = tl.where(at.mask, x_tile, 0.0)
+            x_tile = x_tile.to(arithmetic.FACTOR)
         if tiling.TRANSPOSED:
-            total = _multiply(b_tile, a_tile, total, arithmetic)
+            total = _multiply(w_tile, x_tile, total, arithmetic)
         else:
-            total = _multiply(a_tile, b_tile, total, arithmetic)
+            total = _multiply(x_tile, w_tile, total, arithmetic)
     return total
 
 
@@ -179,15 +197,21 @@ def _multiply(left: tl.tensor, right: tl.tensor, total: tl.tensor, arithmetic: A
 
 @triton.jit
 def _finish(
-    total: tl.tensor, place: Place, tensors: Operands, addresses: Operands, tiling: Tiling, arithmetic: Arithmetic
+    total: tl.tensor, place: Place, tensors: Operands, addresses: Operands, tiling: Tiling, fusions: FusionArgs
 ) -> None:
-    y, mask = total.to(arithmetic.EPILOGUE), _mask(place, tiling)
+    mask = _mask(place, tiling)
+    y, at = total.to(fusions.DTYPE), Channels(place.batch, place.col, place.col < decode(tiling.cols, tiling.INDEX))
     if tensors.bias is not None:
-        bias = tensors.bias + offset(place.batch, addresses.bias.batch) + offset(place.col, addresses.bias.cols)
-        y += tl.load(bias, place.col < decode(tiling.cols, tiling.INDEX)).to(y.dtype)
+        y += load_by_channel(tensors.bias, addresses.bias, at, fusions)
+    y = normalize(y, load_norm(tensors, addresses, at, fusions), tensors, fusions)
     if tensors.post_add is not None:
         y += tl.load(_locate(tensors.post_add, addresses.post_add, place), mask).to(y.dtype)
-    tl.store(_locate(tensors.y, addresses.y, place), activate(y, arithmetic.activation), mask)
+    y = activate(y, fusions.activation)
+    tl.store(_locate(tensors.y, addresses.y, place), y, mask)
+    if tensors.statistics is not None:
+        measured = measure(y, place.row < decode(tiling.rows, tiling.INDEX), fusions)
+        sums = tl.sum(measured, 1 if tiling.TRANSPOSED else 0, keep_dims=True)
+        store_sums(sums, place.part, at, tensors, addresses.statistics, fusions)
 
 
 @triton.jit
@@ -198,14 +222,17 @@ def _origin(tile: tl.tensor, tiling: Tiling) -> Place:
     batch, tile = divide(tile, row_blocks * col_blocks)
     band, tile = divide(tile, col_blocks * _BAND)
     col_block, row_block = divide(tile, tl.minimum(row_blocks - band * _BAND, _BAND))
-    row, col = (band * _BAND + row_block).to(tiling.INDEX) * tiling.ROWS, col_block.to(tiling.INDEX) * tiling.COLS
-    return Place(batch.to(tiling.INDEX), row, col)
+    part = (band * _BAND + row_block).to(tiling.INDEX)
+    return Place(batch.to(tiling.INDEX), part * tiling.ROWS, col_block.to(tiling.INDEX) * tiling.COLS, part)
 
 
 @triton.jit
-def _place(origin: Place, ROWS: tl.constexpr, COLS: tl.constexpr, tiling: Tiling) -> Place:
-    row = _line(ROWS, tiling.TRANSPOSED, tiling.INDEX) + origin.row
-    return Place(origin.batch, row, _line(COLS, not tiling.TRANSPOSED, tiling.INDEX) + origin.col)
+def _place(
+    origin: Place, DOWN: tl.constexpr, RIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, tiling: Tiling
+) -> Place:
+    row = _line(ROWS, tiling.TRANSPOSED, tiling.INDEX) + (origin.row + DOWN)
+    col = _line(COLS, not tiling.TRANSPOSED, tiling.INDEX) + (origin.col + RIGHT)
+    return Place(origin.batch, row, col, origin.part)
 
 
 @triton.jit
@@ -237,20 +264,20 @@ def _partial_offset(split: tl.tensor, place: Place, tiling: Tiling) -> tl.tensor
 
 @dataclass(frozen=True)
 class Product:
-    views: Mapping[str, View]  # by role. The bias may not vary along the rows.
+    views: Mapping[str, View]  # by role. Only x, post_add and y may vary along the rows.
     batch: Sequence[Dim]
     rows: Sequence[Dim]
     cols: Sequence[Dim]
     depth: Sequence[Dim]
-    activation: Activation
+    fusions: Fusions
     allow_tf32: bool
     tuning_sizes: Sizes
     convolution: Convolution | None = None  # where windows reach into padding
 
     @classmethod
-    def of_convolution(cls, convolution: Convolution, activation: Activation, tf32: bool, sizes: Sizes) -> Product:
-        views = {{"x": "a", "weight": "b"}.get(role, role): view for role, view in convolution.views.items()}
-        return cls(views, *convolution.axes(), activation, tf32, sizes, convolution if convolution.is_padded else None)
+    def of_convolution(cls, convolution: Convolution, fusions: Fusions, tf32: bool, sizes: Sizes) -> Product:
+        padded = convolution if convolution.is_padded else None
+        return cls(convolution.views, *convolution.axes(), fusions, tf32, sizes, padded)
 
     @property
     def flops(self) -> int:
@@ -264,40 +291,41 @@ class Product:
         return self.tuning_sizes
 
     def heuristic(self, target: Target) -> Config:
-        return Config.of("gemm", **vars(tiles.heuristic(self._shape(target), target)))
+        return Config.of("gemm", **vars(tiles.heuristic(self.shape(target), target)))
 
     def candidates(self, target: Target) -> Iterator[Config]:
-        return (Config.of("gemm", **vars(tile)) for tile in tiles.candidates(self._shape(target), target))
+        return (Config.of("gemm", **vars(tile)) for tile in tiles.candidates(self.shape(target), target))
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        tile, shape, views = Tile(**dict(config.knobs)), self._shape(schedule.target), dict(self.views)
+        tile, shape, views = Tile(**dict(config.knobs)), self.shape(schedule.target), dict(self.views)
         addresses = Operands(**{role: self._address(role) for role in views})
         if tile.splits > 1:
             size = (tile.splits, shape.batch, shape.rows, shape.cols)
             views["partial"] = schedule.allocate(size, accumulator(self._factor))
+        tensors = Operands(**views, sums=allocate_sums(views, cdiv(shape.rows, tile.rows), self._epilogue, schedule))
+        fusions = self.fusions.argument(self.views, self._epilogue)
         arithmetic = Arithmetic(
-            Activate.of(self.activation, self._epilogue),
             tl.constexpr(triton_dtype(self._factor)),
             tl.constexpr("tf32" if self._uses_tf32(schedule.target) else "ieee"),
             tl.constexpr(triton_dtype(accumulator(self._factor))),
-            tl.constexpr(triton_dtype(self._epilogue)),
         )
         dependent = schedule.target.dependent_launch
         grid = (tile.programs(shape) // tile.splits, tile.splits)
         if tile.persistent:
             grid = (smaller(grid[0], tile.persistent * schedule.target.multiprocessors), 1)
-        window = self.convolution and self.convolution.window(self._vector("a"))
-        arguments = (Operands(**views), addresses, self._tiling(tile, shape, dependent), arithmetic)
+        window = self.convolution and self.convolution.window(self._vector("x"))
+        arguments = (tensors, addresses, self._tiling(tile, shape, dependent), arithmetic, fusions)
         schedule.launch(tritonops_gemm, grid, *arguments, window, warps=tile.warps, stages=tile.stages, dependent=True)
         if tile.splits > 1:
             tile = Tile(4, 64, tile.depth, 2, 1, tile.splits)
-            arguments = (Operands(**views), addresses, self._tiling(tile, shape, dependent), arithmetic)
+            arguments = (tensors, addresses, self._tiling(tile, shape, dependent), fusions)
             programs = tile.programs(shape) // tile.splits
             schedule.launch(tritonops_gemm_merge, programs, *arguments, warps=tile.warps, dependent=True)
+        merge_sums(tensors, fusions, schedule)
 
     @property
     def _factor(self) -> torch.dtype:
-        factor = torch.promote_types(self.views["a"].dtype, self.views["b"].dtype)
+        factor = torch.promote_types(self.views["x"].dtype, self.views["weight"].dtype)
         return torch.float64 if self.views["y"].dtype == torch.float64 else factor
 
     @property
@@ -307,16 +335,20 @@ class Product:
     def _uses_tf32(self, target: Target) -> bool:
         return self.tf32 and (target.backend == "cuda" or target.arch == "gfx942")
 
-    def _shape(self, target: Target) -> Shape:
+    def shape(self, target: Target) -> Shape:
         batch, rows, cols, depth = map(extent, (self.batch, self.rows, self.cols, self.depth))
         tensor_cores = self._factor.itemsize == 2 or self._uses_tf32(target)
-        vectorized = all(self._vector(r) == self.views[r].vector and self.views[r].dtype == self._factor for r in "ab")
-        return Shape(batch, rows, cols, depth, self._factor.itemsize, tensor_cores, vectorized)
+        vectorized = all(
+            self._vector(r) == self.views[r].vector and self.views[r].dtype == self._factor for r in _FACTORS
+        )
+        has_norm = not self.views.keys().isdisjoint(NORM)
+        steps = self.fusions.has_prologue(self.views), has_norm, "statistics" in self.views
+        return Shape(batch, rows, cols, depth, self._factor.itemsize, tensor_cores, vectorized, *steps)
 
     def _vector(self, role: str) -> int:
-        view, depth = self.views[role], self.depth if role in ("a", "b") else ()
+        view, depth = self.views[role], self.depth if role in (*_FACTORS, *PROLOGUE) else ()
         width = vector(view, role, depth, self.cols, self.rows, self.batch)
-        if role == "a" and self.convolution:  # only along the channels can no vector cross into the padding
+        if role == "x" and self.convolution:  # only along the channels can no vector cross into the padding
             return (
                 common_factor(width, depth[0].size, view.strides[0], *view.strides[2:])
                 if known(view.strides[1] == 1)
@@ -339,14 +371,17 @@ class Product:
         rows, cols = (collapse(dims, ["y"]) for dims in (self.rows, self.cols))
         return bool(rows and cols) and example(rows[0].strides["y"]) < example(cols[0].strides["y"])
 
-    def _address(self, role: str) -> Address:
-        depth = self.depth if role in ("a", "b") else ()
-        rows = () if role == "a" and self.convolution else self.rows
+    def _address(self, role: str) -> Address | ByChannel:
+        if role in ("bias", "statistics", *NORM, *PROLOGUE):
+            channels = self.depth if role in PROLOGUE else self.cols
+            return ByChannel(*(steps(dims, role, self._vector(role)) for dims in (self.batch, channels)))
+        depth = self.depth if role in _FACTORS else ()
+        rows = () if role == "x" and self.convolution else self.rows
         return Address(*(steps(dims, role, self._vector(role)) for dims in (self.batch, rows, self.cols, depth)))
 
     def _tiling(self, tile: Tile, shape: Shape, dependent: bool) -> Tiling:
         fixed_depth = all(dim.fixed for dim in self.depth)
-        depth = collapse(self.depth, ["a", "b", "down", "right"] if self.convolution else ["a", "b"])
+        depth = collapse(self.depth, [*_FACTORS, "down", "right"] if self.convolution else _FACTORS)
         straight = len(depth) < 2 or known(depth[0].size % tile.depth == 0)
         if self.convolution and depth and (depth[0].strides["down"] or depth[0].strides["right"]):
             straight = False
@@ -365,6 +400,7 @@ class Product:
                 DEPTH=tile.depth,
                 SPLITS=tile.splits,
                 PERSISTENT=tile.persistent > 0,
+                HALVED=tile.is_halved,
                 RAGGED=not known(shape.depth % (tile.depth * tile.splits) == 0),
                 STRAIGHT=straight,
                 TRANSPOSED=self._is_transposed,

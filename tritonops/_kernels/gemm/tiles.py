@@ -21,6 +21,14 @@ class Shape:
     itemsize: int  # of what is multiplied
     tensor_cores: bool
     vectorized: bool  # whether both operands come in 128-bit loads
+    has_prologue: bool
+    has_norm: bool
+    summed: bool  # whether each tile also sums its columns, for which it must be finished whole
+
+    @property
+    def is_fused(self) -> bool:
+        """Such steps take about as many registers as the sums do."""
+        return self.has_prologue or self.has_norm or self.summed
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,11 @@ class Tile:
     stages: int
     splits: int = 1  # programs that share the depth, and leave partial sums for a second launch
     persistent: int = 0  # if not 0, this many programs for each multiprocessor share out all the tiles
+
+    @property
+    def is_halved(self) -> bool:
+        """Whether it is finished in two halves, since the epilogue of the whole would not fit in the registers."""
+        return self.rows * self.cols > 128 * 128
 
     def programs(self, shape: Shape) -> int:
         return shape.batch * cdiv(shape.rows, self.rows) * cdiv(shape.cols, self.cols) * self.splits
@@ -50,6 +63,8 @@ _STREAMED = (
     Tile(128, 64, 64, 4, 3), Tile(128, 64, 32, 4, 4), Tile(64, 128, 64, 4, 4), Tile(64, 64, 64, 4, 4),
     Tile(64, 32, 128, 4, 4),
 )  # fmt: skip
+# Beside a norm, memory limits the product. Small tiles let one program load during another's epilogue.
+_FUSED = (Tile(64, 128, 64, 4, 3), Tile(128, 32, 64, 4, 3))
 _PERSISTENT = (
     Tile(128, 256, 64, 8, 4, 1, 1), Tile(128, 256, 64, 8, 3, 1, 1), Tile(128, 128, 64, 8, 5, 1, 1),
     Tile(128, 128, 32, 4, 4, 1, 2), Tile(128, 64, 64, 4, 3, 1, 2),
@@ -78,7 +93,7 @@ def _family(shape: Shape) -> tuple[Tile, ...]:
         return _SCALAR if shape.vectorized else _SCALAR[1:2] + _SCALAR[4:]
     if not shape.vectorized:
         return _GATHERED
-    return _SKINNY if shape.rows <= 32 else _STREAMED
+    return _SKINNY if shape.rows <= 32 else _STREAMED + _FUSED if shape.is_fused else _STREAMED
 
 
 def _fitted(tile: Tile, shape: Shape, target: Target) -> Tile:
@@ -104,11 +119,11 @@ def _splits(tile: Tile, shape: Shape, target: Target) -> int:
 
 def candidates(shape: Shape, target: Target) -> Iterator[Tile]:
     for tile in dict.fromkeys(_fitted(tile, shape, target) for tile in _family(shape)):
-        if tile.shared_memory(shape) <= target.shared_memory:
+        if tile.shared_memory(shape) <= target.shared_memory and not (shape.summed and tile.is_halved):
             yield tile
-            if (splits := _splits(tile, shape, target)) > 1:
+            if not shape.summed and (splits := _splits(tile, shape, target)) > 1:
                 yield replace(tile, splits=splits)
-    if _family(shape) is _STREAMED:
+    if _family(shape)[0] is _STREAMED[0] and not shape.summed:
         for tile in _PERSISTENT:
             fits = tile.persistent * (tile.shared_memory(shape) + 2**15) <= target.shared_memory
             if (
@@ -123,13 +138,17 @@ def candidates(shape: Shape, target: Target) -> Iterator[Tile]:
 def _cycles(tile: Tile, shape: Shape, target: Target) -> float:
     """A rough time: the busiest multiprocessor's programs, each bound by arithmetic or by loads."""
     rate = 8192 / shape.itemsize if shape.tensor_cores else 128
-    step = max(tile.rows * tile.cols / rate, (tile.rows + tile.cols) * shape.itemsize / 48) * tile.depth
-    ends = 1500 + tile.rows * tile.cols / 8  # filling the pipeline, and the epilogue
+    loads = tile.rows * (1 + shape.has_prologue) + tile.cols  # a prologue takes its operand through the registers
+    step = max(tile.rows * tile.cols / rate, loads * shape.itemsize / 48) * tile.depth
+    held = tile.rows * tile.cols * (1 + shape.is_fused)
+    ends = 1500 + held / 8  # filling the pipeline, and the epilogue
     turns = cdiv(tile.programs(shape), target.multiprocessors)
-    resident = clamp(min(target.shared_memory // tile.shared_memory(shape), 2**15 // (tile.rows * tile.cols)), 1, turns)
+    resident = clamp(min(target.shared_memory // tile.shared_memory(shape), 2**15 // held), 1, turns)
     return turns * (tile.steps(shape) * step + ends / resident) + 3000 * (tile.splits > 1)
 
 
 def heuristic(shape: Shape, target: Target) -> Tile:
-    plain = (tile for tile in candidates(shape, target) if not tile.persistent)
+    plain = [tile for tile in candidates(shape, target) if not tile.persistent]
+    if shape.is_fused:  # with more than 64 sums in a thread, the steps would spill
+        plain = [tile for tile in plain if tile.rows * tile.cols <= 64 * 32 * tile.warps]
     return min(plain, key=lambda tile: _cycles(tile, shape, target))

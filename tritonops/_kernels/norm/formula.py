@@ -12,7 +12,8 @@ import triton.language as tl
 from ..._core.activation import Activation
 from ..._core.fused import PROLOGUE
 from ..._core.target import Target
-from ..common.axes import Constant
+from ..common.affine import affine
+from ..common.axes import Constant, constants
 from ..common.epilogue import Activate, Real, accumulator, activate, exp, real, triton_dtype, value_of
 from ..common.space import Space
 from .last_step import PLAIN, LastStep
@@ -76,17 +77,27 @@ class Formula:
         rounds = space.views.keys() & PROLOGUE or self.measure == "exp"  # softmax's dtype= casts its input
         # The reciprocal of a denormal eps is infinite, which would turn zeros into NaN.
         eps = max(self.eps, torch.finfo(compute).tiny) if self.eps > 0 else self.eps
-        numbers = (self.power, self.pre_eps, self.weight_offset, self.post_scale, self.factor, self.shift)
-        activations = (self.pre_activation, self.activation, self.gate_activation)
-        return FormulaArgs._make(
-            (
-                *(Activate.of(activation, compute) for activation in activations),
-                *(real(n, compute) for n in (eps, *numbers, self.momentum)),
-                tl.constexpr(triton_dtype(self.sum_dtype)) if rounds and self.sum_dtype else None,
-                *map(tl.constexpr, (triton_dtype(compute), self.measure, self.fold, self.scale)),
-                self.channels and tl.constexpr(self.channels),
-                tl.constexpr(target.batch_invariant),
-            )
+        return FormulaArgs(
+            pre_activation=Activate.of(self.pre_activation, compute),
+            activation=Activate.of(self.activation, compute),
+            gate_activation=Activate.of(self.gate_activation, compute),
+            eps=real(eps, compute),
+            power=real(self.power, compute),
+            pre_eps=real(self.pre_eps, compute),
+            weight_offset=real(self.weight_offset, compute),
+            post_scale=real(self.post_scale, compute),
+            factor=real(self.factor, compute),
+            shift=real(self.shift, compute),
+            momentum=real(self.momentum, compute),
+            SUM_DTYPE=tl.constexpr(triton_dtype(self.sum_dtype)) if rounds and self.sum_dtype else None,
+            CHANNELS=self.channels and tl.constexpr(self.channels),
+            **constants(
+                DTYPE=triton_dtype(compute),
+                MEASURE=self.measure,
+                FOLD=self.fold,
+                SCALE=self.scale,
+                BATCH_INVARIANT=target.batch_invariant,
+            ),
         )
 
 
@@ -145,17 +156,15 @@ def load_parameters(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters
 @triton.jit
 def prologue(tensors: Operands, tiling: Tiling, formula: FormulaArgs, inputs: Inputs) -> tl.tensor:
     x, pre_bias, pre_mul, pre_add, pre_add_bias, pre_mean, pre_var = [tl.cast(each, formula.DTYPE) for each in inputs]
-    if tensors.pre_mean is not None:
-        x += pre_bias - pre_mean
-    elif tensors.pre_bias is not None:
-        x += pre_bias
-    if tensors.pre_var is not None:
-        pre_rstd = tl.rsqrt(pre_var + value_of(formula.pre_eps, formula.DTYPE))
-        x *= pre_rstd if tensors.pre_mul is None else pre_mul * pre_rstd
-    elif tensors.pre_mul is not None:
-        x *= activate(pre_mul, formula.gate_activation)
-    if tensors.pre_add is not None:
-        x += pre_add
+    x = affine(
+        x,
+        None if tensors.pre_bias is None else pre_bias,
+        None if tensors.pre_mean is None else pre_mean,
+        None if tensors.pre_var is None else pre_var,
+        formula.pre_eps,
+        None if tensors.pre_mul is None else activate(pre_mul, formula.gate_activation),
+        None if tensors.pre_add is None else pre_add,
+    )
     if tensors.pre_add_bias is not None:
         x += pre_add_bias
     x = activate(x, formula.pre_activation)

@@ -16,8 +16,9 @@ import triton.language as tl
 from ..._core.activation import Activation, parse_activation
 from ..._core.geometry import View
 from ..._core.windows import Counted
+from ..common.affine import affine
 from ..common.axes import Constant, constants
-from ..common.epilogue import Activate, Real, accumulator, activate, real, triton_dtype, value_of
+from ..common.epilogue import Activate, Real, accumulator, activate, real, triton_dtype
 from ..common.power import Power, raised
 from .indices import across_lanes, in_any_order, in_order
 
@@ -148,20 +149,15 @@ def sources_of(tensors: Tensors) -> tl.tuple:
 
 @triton.jit
 def _prologue(loaded: tl.tuple, fold: Fold) -> tl.tensor:
-    """The statistics join the bias and the factor first. That is work for each channel, and not for each tap."""
-    bias = loaded[fold.PRE_BIAS] if fold.PRE_BIAS > 0 else 0.0
-    factor = loaded[fold.PRE_MUL] if fold.PRE_MUL > 0 else 1.0
-    if fold.PRE_MEAN > 0:
-        bias -= loaded[fold.PRE_MEAN]
-    if fold.PRE_VAR > 0:
-        factor *= tl.rsqrt(loaded[fold.PRE_VAR] + value_of(fold.pre_eps, fold.DTYPE))
-    x = loaded[0]
-    if fold.PRE_BIAS + fold.PRE_MEAN > 0:
-        x += bias
-    if fold.PRE_MUL + fold.PRE_VAR > 0:
-        x *= factor
-    if fold.PRE_ADD > 0:
-        x += loaded[fold.PRE_ADD]
+    x = affine(
+        loaded[0],
+        loaded[fold.PRE_BIAS] if fold.PRE_BIAS > 0 else None,
+        loaded[fold.PRE_MEAN] if fold.PRE_MEAN > 0 else None,
+        loaded[fold.PRE_VAR] if fold.PRE_VAR > 0 else None,
+        fold.pre_eps,
+        loaded[fold.PRE_MUL] if fold.PRE_MUL > 0 else None,
+        loaded[fold.PRE_ADD] if fold.PRE_ADD > 0 else None,
+    )
     return activate(x, fold.pre_activation)
 
 

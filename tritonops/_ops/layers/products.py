@@ -1,13 +1,13 @@
-"""Matrix products and convolution, with the bias, a residual and an activation in their epilogue."""
+"""Matrix products and convolution, and the steps that they take before and behind them."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ..._core.activation import Activation, parse_activation
 from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
 from ..._integration.definition import Facts, Family, autocast_to_half
@@ -17,14 +17,13 @@ from ..._kernels.common.axes import dim_of
 from ..._kernels.common.space import Dim, extent
 from ..._kernels.gemm.conv import Convolution, Side
 from ..._kernels.gemm.depthwise import MOST_TAPS, Depthwise
+from ..._kernels.gemm.fusions import PROLOGUE, Fusions, parts_samples
 from ..._kernels.gemm.product import Product
 from ..._reference import layers as reference
-from ..._reference.fused import activate, affine
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, formatted_like, require_broadcast, require_floats, require_shape
 from ..padding import Padding, per_dimension, resolve_padding
-
-_OUTPUTS = {"y": "result", "bias": "bias", "post_add": "post_add"}
+from .steps import LayerSteps, Steps
 
 
 def _matmul_tf32() -> bool:
@@ -42,21 +41,26 @@ def _with_dim(view: View, dim: int) -> View:
     return replace(view, shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], 0, *strides[dim:]))
 
 
-def _product(a: View, b: View, outputs: dict[str, View], activation: Activation, fixed: bool) -> Product:
-    """Of `[..., rows, depth]` and `[..., depth, cols]`. `fixed` says that `b` is a model's weight."""
-    *leading, rows, cols = shape = outputs["y"].shape
-    a, b = a.expand((*leading, rows, a.shape[-1])), b.expand((*leading, b.shape[-2], cols))
-    depth = Dim(a.shape[-1], {"a": a.strides[-1], "b": b.strides[-2]}, fixed, reduced=True)
-    views = outputs | {
-        "a": replace(a, shape=shape, strides=(*a.strides[:-1], 0)),
-        "b": replace(b, shape=shape, strides=(*b.strides[:-2], 0, b.strides[-1])),
-    }
-    col, row, *outer = (dim_of(views, d, fixed and d == len(shape) - 1) for d in reversed(range(len(shape))))
+def _product(views: Views, fusions: Fusions, fixed: bool) -> Product:
+    """Of x `[..., rows, depth]` and weight `[..., depth, cols]`. `fixed` says that the latter is a model's."""
+    *leading, rows, cols = shape = views["y"].shape
+    depth = views["x"].shape[-1]
+    inputs = {role: views[role].expand((*leading, rows, depth)) for role in ("x", *PROLOGUE) if role in views}
+    weight = views["weight"].expand((*leading, depth, cols))
+    summed = {role: view.strides[-1] for role, view in inputs.items()} | {"weight": weight.strides[-2]}
+    in_result = {role: replace(view, shape=shape, strides=(*view.strides[:-1], 0)) for role, view in inputs.items()}
+    in_result["weight"] = replace(weight, shape=shape, strides=(*weight.strides[:-2], 0, weight.strides[-1]))
+    col, *outer = (
+        dim_of({"y": views["y"], **views, **in_result}, d, fixed and d == len(shape) - 1)
+        for d in reversed(range(len(shape)))
+    )
     # Matrices that share their right operand are one taller matrix.
-    batch, stacked = [d for d in outer if d.strides["b"]], [row, *(d for d in outer if not d.strides["b"])]
-    free, widths = (extent(batch), extent(stacked)), (cols, depth.size)
+    batch = [d for d in outer if d.strides["weight"] or parts_samples(d)]
+    stacked = [d for d in outer if not (d.strides["weight"] or parts_samples(d))]
+    free, widths = (extent(batch), extent(stacked)), (cols, depth)
     sizes = Sizes(widths, free) if fixed else Sizes((), free + widths)
-    return Product(outputs | {"a": a, "b": b}, batch, stacked, [col], [depth], activation, _matmul_tf32(), sizes)
+    axes = batch, stacked, [col], [Dim(depth, summed, fixed, reduced=True)]
+    return Product({**views, **inputs, "weight": weight}, *axes, fusions, _matmul_tf32(), sizes)
 
 
 @operator(Facts("matrix products", autocast=autocast_to_half, settings=_matmul_tf32))
@@ -85,22 +89,14 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Call:
             a, y = _with_dim(a, 0), _with_dim(y, len(batch))
         if len(b.shape) == 1:
             b, y = _with_dim(b, 1), _with_dim(y, len(batch) + 1)
-        return _product(a, b, {"y": y}, None, fixed=False)
+        return _product({"x": a, "weight": b, "y": y}, Fusions(), fixed=False)
 
     return Call([contiguous(shape, input.dtype)], lower, lambda dtype: [input.to(dtype) @ other.to(dtype)])
 
 
 @operator(Facts("matrix products", module=nn.Linear, autocast=autocast_to_half, settings=_matmul_tf32))
-def linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
-    out: Tensor | None = None,
-) -> Call:
-    """`activation(input @ weight.T + bias + post_add)`, rounded once."""
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **keywords: Unpack[LayerSteps]) -> Call:
+    """`activation(norm(prologue(input) @ weight.T + bias) + post_add)`, rounded once."""
     require_floats(input=input, weight=weight)
     if input.dim() == 0:
         raise RuntimeError("input must have at least one dimension, got a scalar")
@@ -108,22 +104,16 @@ def linear(
         raise RuntimeError(f"weight must have shape (out_features, {input.shape[-1]}), got {tuple(weight.shape)}")
     shape = (*input.shape[:-1], *weight.shape[:-1])
     require_broadcast(weight.shape[:-1], bias=bias)
-    require_broadcast(shape, post_add=post_add)
-    parse_activation(activation)
+    steps = Steps(input, contiguous(shape, input.dtype), keywords, channel_dim=-1, has_channels=weight.dim() == 2)
 
     def lower(views: Views) -> Problem:
-        a, b = views["input"], views["weight"]
-        outputs = {role: views[name].expand(views["result"].shape) for role, name in _OUTPUTS.items() if name in views}
-        if len(b.shape) == 1:
-            b, outputs = _with_dim(b, 0), {role: _with_dim(view, len(shape)) for role, view in outputs.items()}
-        if len(a.shape) == 1:
-            a, outputs = _with_dim(a, 0), {role: _with_dim(view, 0) for role, view in outputs.items()}
-        return _product(a, b.permute((1, 0)), outputs, activation, fixed=True)
+        (inputs, outputs), matrix = steps.operands(views), views["weight"]
+        if len(matrix.shape) == 1:
+            matrix, outputs = _with_dim(matrix, 0), {role: _with_dim(v, len(shape)) for role, v in outputs.items()}
+        operands = {role: _with_dim(v, 0) if input.dim() == 1 else v for role, v in (inputs | outputs).items()}
+        return _product(operands | {"weight": matrix.permute((1, 0))}, steps.fusions, fixed=True)
 
-    def compute(dtype: torch.dtype) -> list[Tensor]:
-        return [activate(affine(reference.linear(input.to(dtype), weight, bias), None, post_add), activation)]
-
-    return Call([contiguous(shape, input.dtype)], lower, compute)
+    return steps.call(lower, lambda x: reference.linear(x, weight, bias))
 
 
 def _convolution_family(arguments: Arguments) -> Family:
@@ -139,12 +129,9 @@ def conv2d(
     padding: Padding = 0,
     dilation: Ints = 1,
     groups: int = 1,
-    *,
-    post_add: Tensor | None = None,
-    activation: Activation = None,
-    out: Tensor | None = None,
+    **keywords: Unpack[LayerSteps],
 ) -> Call:
-    """`activation(torch.nn.functional.conv2d(...) + post_add)`, rounded once: dense, grouped or depthwise.
+    """`activation(norm(conv2d(prologue(input), ...)) + post_add)`, rounded once: dense, grouped or depthwise.
 
     `padding` also takes "same" with any stride, "same_lower", and one `(before, after)` pair for each dim.
     """
@@ -166,29 +153,19 @@ def conv2d(
         sides.append(Side(size, slack // s + 1, taps, s, d, before))
     height, width = sides
     shape = (*input.shape[:-3], weight.shape[0], height.outputs, width.outputs)
-    require_broadcast(shape, post_add=post_add)
-    parse_activation(activation)
+    steps = Steps(input, formatted_like(input, shape), keywords, channel_dim=-3)
 
     def lower(views: Views) -> Problem:
-        x, y, filters = views["input"], views["result"], views["weight"]
-        operands = {"x": x, "y": y} if len(shape) == 4 else {"x": _with_dim(x, 0), "y": _with_dim(y, 0)}
-        operands = {role: view.expand(view.shape) for role, view in (operands | {"weight": filters}).items()}
-        full = operands["y"].shape
-        if "bias" in views:
-            operands["bias"] = views["bias"].spread([1], full)
-        if "post_add" in views:
-            operands["post_add"] = views["post_add"].expand(full)
+        (inputs, outputs), filters = steps.operands(views), views["weight"]
+        operands = {role: v if len(shape) == 4 else _with_dim(v, 0) for role, v in (inputs | outputs).items()}
+        operands["weight"], full = filters.expand(filters.shape), operands["y"].shape
         convolution = Convolution(operands, height.plain(), width.plain(), int(groups))
         sizes = Sizes((*filters.shape, int(groups), *strides, *dilations), (full[0], *full[2:]))
         if filters.shape[1] == 1 and full[1] // groups < 16 and width.taps <= MOST_TAPS:
-            return Depthwise(convolution, activation, sizes)
-        return Product.of_convolution(convolution, activation, _conv_tf32(), sizes)
+            return Depthwise(convolution, steps.fusions, sizes)
+        return Product.of_convolution(convolution, steps.fusions, _conv_tf32(), sizes)
 
-    def compute(dtype: torch.dtype) -> list[Tensor]:
-        y = reference.conv2d(input.to(dtype), weight, bias, strides, pads, dilations, groups)
-        return [activate(affine(y, None, post_add), activation)]
-
-    return Call([formatted_like(input, shape)], lower, compute)
+    return steps.call(lower, lambda x: reference.conv2d(x, weight, bias, strides, pads, dilations, groups))
 
 
 def _check_filters(input: Tensor, weight: Tensor, groups: int) -> None:
