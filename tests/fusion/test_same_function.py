@@ -288,6 +288,13 @@ def test_a_call_that_is_handed_back_still_works_in_float32(fused):
     assert fused(function, x, torch.full_like(x, 2), replace="gains") == []
 
 
+def test_a_call_that_is_handed_back_keeps_its_eps(fused):
+    def function(x):
+        return tritonops.rms_norm(x, (6,), out_dtype=torch.float64).float()
+
+    assert fused(function, randn(*IMAGE) * 1e-4, replace="gains") == [] and len(fused.report.left) == 1
+
+
 def test_adding_zero_changes_a_sign(fused):
     def function(x):
         return torch.cat([1 / (-x.relu() + 0.0), 1 / (ln(x) * (x * 0) + 0.0)]).clamp(-9, 9)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -52,6 +52,16 @@ def without_data() -> Iterator[None]:
             yield
     finally:
         log.disabled = was_disabled
+
+
+def trace(function: Callable[..., Any], values: Sequence[Any]) -> torch.fx.Graph:
+    """On a graph's fake tensors and sizes. Composite ops stay whole, since their parts suit one layout only."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # too slow to import up front
+
+    mode = next(x.fake_mode for x in values if isinstance(x, FakeTensor))
+    with mode, as_dynamo_traces():
+        fresh = [x.detach() if isinstance(x, FakeTensor) else x for x in values]  # the tracer goes by identity
+        return make_fx(function, pre_dispatch=True)(*fresh).graph
 
 
 def written_by(overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -20,7 +20,7 @@ from .graph.biases import biases_apart, is_bias
 from .graph.calls import name_of
 from .graph.derived import emit
 from .graph.effects import effects_of
-from .graph.expansion import expand
+from .graph.expansion import can_expand, expand
 from .graph.hoisting import hoist_joins
 from .graph.interleaving import stack_interleaved_writes
 from .graph.layouts import depends_on_layout
@@ -96,9 +96,9 @@ def _has_layout_dependence(graph: Graph) -> bool:
 
 class _Rewrite:
     def __init__(self, graph: Graph, settings: Settings, free_inputs: list[Node] | None, is_nested: bool) -> None:
-        self._graph, self._settings, self._is_exported = graph, settings, free_inputs is not None
+        self._graph, self._settings = graph, settings
         # Export records an autocast block inside the program, but not whether there will be one around it.
-        self._follows_autocast = self._is_exported and not is_nested
+        self._follows_autocast = free_inputs is not None and not is_nested
         self._report = Report()
         self._left: dict[Node, Entry] = {}
         self._strides = self._read(free_inputs)
@@ -108,6 +108,7 @@ class _Rewrite:
         self._build(choice.everything(self._match(self._is_settled)[0]))
         with biases_apart(self._graph, self._strides, self._settings.is_gpu):
             self._build(self._decide(*self._match(self._is_open)))
+        expand(self._graph, self._strides, [node for node in self._left if calls.own_op(node)])
         if self._converts:
             self._left |= reporting.relaid(self._graph, self._settings)
             if UPSAMPLING not in self._settings.skip:
@@ -120,17 +121,19 @@ class _Rewrite:
         """Notes the strides that must be kept, and gives each pattern one spelling."""
         simplify(self._graph)
         strides = Strides(self._graph, free_inputs)
-        if self._settings.only_gains:
-            expand(self._graph, strides, self._settings.skip, only_aten=self._is_exported)
         stack_interleaved_writes(self._graph, strides)
         hoist_joins(self._graph)
         return strides
 
     def _is_settled(self, node: Node) -> bool:
-        """Layers that were asked for, and our ops that could not be handed back, run on the kernels in any case."""
+        """Layers that were asked for, and our ops that cannot be handed back, run on the kernels in any case."""
         if (op := calls.own_op(node)) is not None:
-            return self._settings.only_gains or op in calls.LAYERS
+            return not self._may_hand_back(node) if self._settings.only_gains else op in calls.LAYERS
         return self._settings.layers and name_of(node) in calls.LAYERS
+
+    def _may_hand_back(self, node: Node) -> bool:
+        is_free = calls.own_op(node) not in self._settings.skip and node not in self._strides.pinned
+        return self._settings.only_gains and is_free and can_expand(node)
 
     def _is_open(self, node: Node) -> bool:
         return not self._is_settled(node) and (self._settings.only_gains or name_of(node) not in calls.LAYERS)
@@ -142,7 +145,8 @@ class _Rewrite:
             pinned, joins = self._strides.pinned, self._strides.varying_joins
             search.Search(memory, pinned, joins, self._settings.skip).grow(found, self._objection)
         unasked = {node for node in self._graph.nodes if name_of(node) in calls.LAYERS and not self._settings.layers}
-        self._left |= {node: reporting.entry(node, *why) for node, why in found.left.items() if node not in unasked}
+        silent = unasked | {node for node in found.left if calls.own_op(node) and not self._may_hand_back(node)}
+        self._left |= {node: reporting.entry(node, *why) for node, why in found.left.items() if node not in silent}
         choices = {
             anchor: [match for match in matches if anchor not in unasked or products.is_with_a_norm(match)]
             for anchor, matches in found.matches.items()

@@ -7,16 +7,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._compat.fakes import is_fake
+from .._core.symbolic import known
 from .._core.windows import Counted, Windows
 
 _MOST_TAPS = 1 << 20  # held at once, unless one window over all planes has more
 
 
 def is_symbolic(sizes: Sequence[int]) -> bool:
-    """Only an export to ONNX runs this module on sizes that are free to change."""
+    """Only a trace runs this module on sizes that are free to change."""
     return any(isinstance(n, torch.SymInt) for n in sizes)
 
 
@@ -61,8 +63,29 @@ def _groups(windows: Windows, x: Tensor) -> Iterator[_Group]:
             yield _tabled(windows, torch.arange(first, last + 1, device=x.device), windows.most_taps)
 
 
+def _as_one_op(x: Tensor, windows: Sequence[Windows], counted: Counted | None) -> Tensor | None:
+    """For a compiler, which has better code for torch's own pools than for their taps. None counts for a maximum."""
+    if not is_fake(x) or torch.onnx.is_in_onnx_export():
+        return None
+    name = f"{'avg' if counted else 'max'}_pool{len(windows)}d"
+    if any(each.adaptive for each in windows) or (counted != "none" and all(each.is_global for each in windows)):
+        return getattr(F, f"adaptive_{name}")(x, [each.count for each in windows])
+    if not all(known(each.before == each.after) and known(2 * each.before <= each.kernel) for each in windows):
+        return None
+    sizes = ((each.kernel, each.stride, each.before, each.dilation) for each in windows)
+    (kernel, stride, padding, dilation), ceil_mode = zip(*sizes, strict=True), windows[0].ceil_mode
+    if counted is None:
+        return getattr(F, name)(x, kernel, stride, padding, dilation, ceil_mode)
+    if any(n != 1 for n in dilation) or (len(windows) == 3 and any(each.size < each.kernel for each in windows)):
+        return None
+    divisor = {"divisor_override": 1} if counted == "none" else {}
+    return getattr(F, name)(x, kernel, stride, padding, ceil_mode, counted == "padded", **divisor)
+
+
 def max_pool(x: Tensor, windows: Sequence[Windows], indexed: bool, lowest: float = -math.inf) -> list[Tensor]:
     """The values, and the indices if `indexed`: of the last NaN, or else of the first maximum."""
+    if not indexed and x.is_floating_point() and (whole := _as_one_op(x, windows, None)) is not None:
+        return [whole]
     plane = x.shape[-len(windows) :]
     nowhere = math.prod(plane)
     results = [x, torch.arange(nowhere, device=x.device).reshape(plane).expand(x.shape)] if indexed else [x]
@@ -84,6 +107,8 @@ def max_pool(x: Tensor, windows: Sequence[Windows], indexed: bool, lowest: float
 
 
 def sum_pool(x: Tensor, windows: Sequence[Windows], counted: Counted) -> Tensor:
+    if (whole := _as_one_op(x, windows, counted)) is not None:
+        return whole
     for dim, each in enumerate(reversed(windows), 1):
         rows, parts = x.movedim(-dim, -1), []
         for group in _groups(each, rows):

@@ -47,7 +47,9 @@ def converts_convolutions(graph: Graph, inductor: Mapping[str, object]) -> bool:
     if not inductor.get("layout_optimization") or inductor.get("force_layout_optimization"):
         return bool(inductor.get("layout_optimization"))
     convolutions = [node for node in graph.nodes if name_of(node) in calls.CONVOLUTIONS and is_tensor(node)]
-    if sum(_DECOMPOSED.get(name_of(node), 1) for node in graph.nodes) >= _NODES_PER_CONVOLUTION * len(convolutions):
+    if sum(
+        _DECOMPOSED.get(calls.own_op(node) or name_of(node), 1) for node in graph.nodes
+    ) >= _NODES_PER_CONVOLUTION * len(convolutions):
         return False
     work = {True: 0, False: 0}
     for node in convolutions:
@@ -81,7 +83,7 @@ class Layouts:
         return self._innermost[item]
 
     def _foresee(self, item: Operand) -> int | None:
-        name, rank = name_of(item), value(item).dim()
+        name, rank = calls.own_op(item) or name_of(item), value(item).dim()
         if name in _PLANAR and self._converts_convolutions:
             return 1
         sources = [part for part in parts(item.args) if self.innermost(part) is not None]

@@ -15,6 +15,7 @@ from ..graph import calls
 from ..graph.biases import is_bias
 from ..graph.calls import name_of
 from ..graph.derived import is_view, parts
+from ..graph.expansion import can_expand
 from ..graph.memory import Memory
 from ..graph.metadata import Derived, Operand, example_bytes, example_sizes, is_small, is_tensor, results, unfit, value
 from ..match.match import Match
@@ -30,10 +31,10 @@ class Neighbours:
         self.memory, self.layouts = memory, layouts
 
     def is_fusable(self, node: Node) -> bool:
-        """Whether Inductor writes the code for this step. Inputs, outputs, library calls and our own ops are not."""
+        """Whether Inductor writes the code for this step: not for inputs, library calls, or ops that stay ours."""
         tensors = results(node)
         is_plain = bool(tensors) and not any(map(unfit, tensors)) and not self.memory.effects[node].is_opaque
-        return is_plain and node.op.startswith("call_") and name_of(node) not in _CALLED
+        return is_plain and node.op.startswith("call_") and (name_of(node) not in _CALLED or can_expand(node))
 
     def holder(self, node: Node) -> Node:
         """The tensor of which this is a view, or itself."""

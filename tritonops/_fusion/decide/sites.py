@@ -26,6 +26,7 @@ from ..._tuning.sites import Program, Site, stored, wait_for
 from ..._tuning.workloads import TensorSpec
 from ..graph import calls
 from ..graph.derived import emit
+from ..graph.expansion import can_expand, in_torch
 from ..graph.metadata import Operand, example_order, example_sizes, is_small, is_tensor, results, value
 from ..match.match import Match
 from .layouts import traced_innermost
@@ -138,7 +139,12 @@ class Cut:
                     graph.call_function(wait_for, (made[x], made[match.last]))
             if ours and step is match.last:
                 made |= zip(match.replaced, [emit(result, first, made) for result in match.results()], strict=True)
-            elif not (ours and step in match.removed):
+            elif ours and step in match.removed:
+                continue
+            elif can_expand(step):
+                handed = tuple(emit(result, first, made) for result in in_torch(step))
+                made[step] = handed[0] if is_tensor(step) else handed
+            else:
                 args, kwargs = torch.fx.map_arg((step.args, step.kwargs), made.__getitem__)
                 made[step] = graph.create_node(step.op, step.target, args, kwargs)
         outputs = ((made[x], value(x).dtype, self._order(x, self._wanted_innermost(x))) for x in self._outputs)

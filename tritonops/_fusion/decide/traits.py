@@ -30,7 +30,7 @@ class Traits:
         self.is_pool, self.by_rows = bool(facts.pooled_dims), facts.by_rows
         self.varies = has_free_symbols(value(x).shape)
         self._shape, self._innermost = example_sizes(x), neighbours.layouts.innermost(x)
-        self._given = {name: map_aggregate(value(item), example_of) for name, item in match.arguments.items()}
+        self._given: Any = map_aggregate(map_aggregate(match.arguments, value), example_of)
         self._spanned = list(facts.sharding.spans(self._given, len(self._shape))) if facts.sharding else []
         self._may_grow = not self.by_rows and any(has_free_symbols(value(x).shape[d]) for d in self._spanned)
         self.bytes = sum(example_bytes(each.input) for each in match.launches)

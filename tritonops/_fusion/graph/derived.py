@@ -23,7 +23,7 @@ NOTE = "tritonops_"  # begins the keys of what the rewrite notes in a node's `me
 
 def derive(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Derived:
     """Raises what the call would raise."""
-    known, key = memo(), (target, _signature(args), _signature(tuple(kwargs.items())))
+    known, key = memo(), (target, signature(args), signature(tuple(kwargs.items())))
     if key not in known:
         values = map_aggregate(args, value)
         mode = next((item.fake_mode for item in values if isinstance(item, FakeTensor)), contextlib.nullcontext())
@@ -32,14 +32,14 @@ def derive(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Derived:
     return Derived(target, args, kwargs, known[key])
 
 
-def _signature(item: object) -> tuple[object, ...]:
+def signature(item: object) -> tuple[object, ...]:
     """Equal for arguments that no fake kernel can tell apart."""
     known = value(item)
     if isinstance(known, Tensor):
         geometry = (*known.shape, *known.stride(), known.storage_offset())
         return known.dtype, known.device, *map(expression_of, geometry)
     if isinstance(known, (tuple, list)):
-        return tuple(map(_signature, known))
+        return tuple(map(signature, known))
     is_symbol = isinstance(known, (torch.SymInt, torch.SymFloat, torch.SymBool))
     return type(known), expression_of(known) if is_symbol else known
 

@@ -66,8 +66,7 @@ class Search:
                     raise Declined(barred[anchor])
                 found.matches[anchor] = self._legal(_grown(bare, Stage, found), barred)
             except Declined as declined:
-                if calls.own_op(anchor) is None:  # ours stays ours
-                    found.left[anchor] = bare.op, str(declined)
+                found.left[anchor] = bare.op, str(declined)
         everything = [match for matches in found.matches.values() for match in matches]
         for joined in [match for join in JOINERS for match in join(everything)]:
             with suppress(Declined):

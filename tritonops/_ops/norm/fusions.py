@@ -113,7 +113,8 @@ class Fusions:
             tensors = {name: tensor.to(dtype) for name, tensor in self._tensors.items()}
             if self._offset:
                 tensors["post_mul"] = tensors["post_mul"] + self._offset
-            s = take_steps(self.input.to(dtype), PROLOGUE, tensors).to(self.dtype).to(dtype)
+            s = take_steps(self.input.to(dtype), PROLOGUE, tensors)
+            s = s if tensors.keys().isdisjoint(PROLOGUE) else s.to(self.dtype).to(dtype)
             y = norm(s) if self._scale is None else norm(s) * self._scale
             y = activate(take_steps(y, EPILOGUE, tensors), self._given.get("activation"))
             return [y, s][: 1 + self._has_sum]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 
 import torch.nn.functional as F
@@ -54,9 +55,16 @@ def _named_arguments(node: Node, op: str) -> Arguments:
 def own_call(node: Node) -> Match | None:
     """Made by a patched module, or by the model itself."""
     op, arguments = str(calls.own_op(node)), calls.own_arguments(node)
-    if arguments is None or "input" not in arguments or op in ("add", "mul") or not is_float_tensor(node):
+    if arguments is None or "input" not in arguments or op in ("add", "mul"):
         return None
-    return Match(op, arguments, node, node, frozenset({node}), (op,))
+    if is_float_tensor(node):
+        return Match(op, arguments, node, node, frozenset({node}), (op,))
+    taken = {calls.argument(user, 1): user for user in node.users if user.target is operator.getitem}
+    is_with_its_sum = arguments.get("return_sum") and "scales_out" not in arguments
+    if not is_with_its_sum or len(taken) < len(node.users) or 0 not in taken:
+        return None
+    members, total = frozenset({node, *taken.values()}), (taken[1],) if 1 in taken else ()
+    return Match(op, arguments | {"return_sum": bool(total)}, node, taken[0], members, (op,), total)
 
 
 @finds("native_layer_norm", "native_group_norm", "_native_batch_norm_legit_no_training")
