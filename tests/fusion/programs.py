@@ -57,6 +57,8 @@ CORES = [
     "F.normalize({x}, eps=1e-2) * 2.0 * {c}", "tritonops.normalize({x}, eps=1e-2, post_scale=-3.0)",
     "tritonops.group_norm({x}, 2, pre_add={y}, pre_add_bias={c})",
     "through_float8(F.rms_norm({x}, (6,), w, 1e-3))", "through_float8(F.layer_norm({x} + {y}, (6,)))",
+    "through_float8(F.rms_norm({x}, (6,), w, 1e-3) * F.silu({y}))",
+    "tritonops.batch_norm({x}, v, p, activation='relu')",
     "rotated(F.rms_norm({x}, (6,), w, 1e-3), {w}, {y})", "F.rms_norm({x}, (6,), w, 1e-3) * F.silu({y})",
     "assigned(F.rms_norm({x}.flatten(2), (24,), eps=1e-3).view({x}.shape), {w}, {c} * {w})",
 ]  # fmt: skip
@@ -109,14 +111,15 @@ class Program:
     source: str
     dtype: torch.dtype
     layouts: tuple[str, str]  # of x and r
+    batch: int
 
     def function(self, dtype=None):
         namespace = _namespace(dtype or self.dtype)
         exec(self.source, namespace)
         return namespace["program"]
 
-    def inputs(self, draw, batch=2, layouts=None):
-        generator = torch.Generator().manual_seed(draw)
+    def inputs(self, draw, batch=None, layouts=None):
+        batch, generator = batch or self.batch, torch.Generator().manual_seed(draw)
 
         def randn(*shape):
             return torch.randn(shape, generator=generator)
@@ -165,7 +168,7 @@ class _Writer:
 def generate(seed):
     rng = random.Random(seed)
     layouts = tuple(rng.choices(list(LAYOUTS), (5, 5, 1), k=2))
-    empty = Program("", rng.choice(DTYPES), layouts)
+    empty = Program("", rng.choice(DTYPES), layouts, batch=1 if seed % 4 == 3 else 2)
     writer, x = _Writer(rng, empty.dtype, empty.inputs(0)), "x"
     for _ in range(rng.choice((1, 1, 2, 2, 3))):
         for templates in [BEFORE] * rng.randrange(4) + [CORES] + [AFTER] * rng.randrange(4):
@@ -174,4 +177,4 @@ def generate(seed):
                 writer.step(ASIDES, x)
     returned = dict.fromkeys([x, *(name for name in writer.tensors[2:] if rng.random() < 0.15)])
     body = "".join(f"    {line}\n" for line in (*writer.lines, f"return {', '.join(returned)},"))
-    return Program(f"def program({', '.join(INPUTS)}):\n{body}", empty.dtype, layouts)
+    return Program(f"def program({', '.join(INPUTS)}):\n{body}", empty.dtype, layouts, empty.batch)

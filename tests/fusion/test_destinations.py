@@ -1,5 +1,7 @@
 """An op writes straight into the `cat` or the `pad` that follows it."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from fusion_support import checker, randn, through_backend, through_export
 from model_support import agree
 
 import tritonops
+from tritonops._fusion.match.patterns import destinations
 
 compiled, exported = checker(through_backend), checker(through_export)
 
@@ -71,6 +74,15 @@ def test_placed(chain):
 @pytest.mark.parametrize("name", LEFT)
 def test_left(name):
     assert compiled(LEFT[name], *images()) == ["group_norm"]
+
+
+def test_a_long_join_is_weighed_for_a_few_pieces_only(monkeypatch):
+    """Each weighing takes as long as the join has pieces, which would make the rewrite quadratic."""
+    weighed = mock.Mock(wraps=destinations._in_cat)
+    monkeypatch.setattr(destinations, "_in_cat", weighed)
+    rows = [randn(1 + (i == 20), 6) for i in range(30)]
+    kinds = checker(through_backend)(lambda *rows: torch.cat([F.layer_norm(x, (6,)) for x in rows]), *rows)
+    assert weighed.call_count == 8 and sorted(kinds) == ["layer_norm"] * 29 + ["layer_norm + cat"]
 
 
 def test_an_exported_join_is_taken_where_its_layout_does_not_follow_the_inputs():

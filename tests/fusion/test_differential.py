@@ -10,7 +10,6 @@ import random
 import pytest
 import torch
 from fusion_support import Function
-from model_support import telling_strides
 from programs import BATCHED, INPUTS, LAYOUTS, generate
 
 import tritonops
@@ -33,11 +32,11 @@ def largest(tensor):
     return float(tensor.double().nan_to_num(0, 0, 0).abs().max())
 
 
-def compare(program, run, reference, draw, strides=True, **sizes):
+def compare(program, run, reference, draw, **sizes):
     got, want = (outcome(function, program.inputs(draw, **sizes)) for function in (run, reference))
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
     assert aliasing(got) == aliasing(want), "aliasing"
-    assert not strides or list(map(telling_strides, got)) == list(map(telling_strides, want)), "strides"
+    assert [x.stride() for x in got] == [x.stride() for x in want], "strides"
     # Each may be as far from the exact result as eager is, which a run in a wider dtype measures.
     wider = torch.float32 if program.dtype.itemsize == 2 else torch.float64
     exact = outcome(program.function(wider), [x.to(wider) for x in program.inputs(draw, **sizes)])
@@ -85,16 +84,14 @@ def through_export(program, is_dynamic, options):
         with pytest.raises(AssertionError):
             compare(program, original, eager, 1)
         agrees(program, run, original)
-    others = [{"layouts": (name, name)} for name in list(LAYOUTS)[:2]] + [{"batch": 6}] * is_dynamic
+    others = [{"layouts": (name, name)} for name in LAYOUTS] + [{"batch": 6}] * is_dynamic
     for sizes in others:
         try:
             original(*program.inputs(0, **sizes))
             eager(*program.inputs(0, **sizes))
         except (RuntimeError, AssertionError):  # a view that needs the example's layout, or a size that export fixed
             continue
-        # Strides follow from one memory format to the other, but not always from an example that is in neither.
-        strides = "layouts" not in sizes or "transposed" not in program.layouts
-        agrees(program, run, original, strides=strides, **sizes)
+        agrees(program, run, original, **sizes)
     return report
 
 

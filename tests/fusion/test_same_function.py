@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from fusion_support import Function, checker, randn, through_backend, through_export
 from model_support import agree, calls
-from support import DEVICE, channels_last
+from support import DEVICE, channels_last, listed
 
 import tritonops
 
@@ -154,15 +154,19 @@ def test_a_layout_does_not_show_through_aliasing(norm):
         (lambda x: F.max_pool2d(x, 2).relu(), ["max_pool2d + relu"]),
         (lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1), ["rms_norm"]),
         (lambda x: F.max_pool2d(F.rms_norm(x, (6,)), 2), ["rms_norm", "max_pool2d"]),
-        (lambda x: F.pad(F.adaptive_avg_pool2d(F.max_pool2d(x, 1), 1), (1, 1)), ["max_pool2d"]),
+        (lambda x: F.pad(F.adaptive_avg_pool2d(F.max_pool2d(x, 1), 1), (1, 1)), ["max_pool2d", "adaptive_avg_pool2d"]),
+        (lambda x: F.normalize(x, dim=1)[:, :, -2:].clone(), ["normalize"]),
+        (lambda x: F.rms_norm(x, (6,)), ["rms_norm"]),
+        (lambda x: F.adaptive_avg_pool2d(x, 1).clamp(-1, 1), ["adaptive_avg_pool2d + clamp"]),
         (written_through_flatten(F.instance_norm), ["instance_norm"]),
         (written_through_flatten(lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)), []),
     ],
 )
 def test_an_exported_program_takes_another_layout(function, kinds, example):
     run, found = rewritten(function, example(randn(*IMAGE)))
-    for x in (randn(*IMAGE), channels_last(randn(*IMAGE))):
-        agree(run(x), function(x), strides=True)
+    for x in (randn(*IMAGE), channels_last(randn(*IMAGE)), randn(*IMAGE).mT.contiguous().mT):
+        agree(got := run(x), want := function(x))
+        assert [y.stride() for y in listed(got)] == [y.stride() for y in listed(want)]
     assert found == kinds
 
 

@@ -20,11 +20,6 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode  # documented, but only u
 tree_leaves = torch.utils._pytree.tree_leaves
 
 
-def example_of(number: Any) -> Any:
-    """The value that a symbol had when it was traced, or None. Reading it in any public way adds a guard."""
-    return number if isinstance(number, (int, float)) else number.node.hint
-
-
 def expression_of(number: Any) -> Hashable:
     """Equal for symbols that stand for the same expression. Symbols themselves have no hash."""
     return number if isinstance(number, (int, float)) else number.node.expr
@@ -42,13 +37,18 @@ def as_dynamo_traces() -> AbstractContextManager[Any]:
     return enable_python_dispatcher()
 
 
+def untraced() -> AbstractContextManager[Any]:
+    """New tensors are real, whatever trace is running."""
+    return _python_dispatch._disable_current_modes()
+
+
 @contextlib.contextmanager
 def without_data() -> Iterator[None]:
     """New tensors are fake, and unrelated to those of any trace. A call that fails raises, and logs nothing."""
     log = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
-        with _python_dispatch._disable_current_modes(), torch._subclasses.FakeTensorMode(), as_dynamo_traces():
+        with untraced(), torch._subclasses.FakeTensorMode(), as_dynamo_traces():
             yield
     finally:
         log.disabled = was_disabled

@@ -31,6 +31,13 @@ def require_rank(input: Tensor, least: int, error: type[Exception] = RuntimeErro
         raise error(f"input must have at least {least} dimensions, got shape {tuple(input.shape)}")
 
 
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether every value of the second dtype is one of the first. Neither float16 nor bfloat16 holds the other."""
+    if wide.itemsize == 1 or narrow.itemsize == 1:  # torch promotes no float8
+        return wide == narrow
+    return torch.promote_types(wide, narrow) == wide
+
+
 def require_shape(shape: Sequence[int], **tensors: Tensor | None) -> None:
     require_floats(**tensors)
     for name, tensor in tensors.items():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
+from .._ops.checks import holds
 from . import arithmetic, layouts
 from .premises import Unverified
 from .sizes import FreeDims, FreeSize
@@ -179,10 +180,3 @@ def _reshape(method: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """Whether every value of the second dtype is one of the first."""
-    if wide.itemsize == 1 or narrow.itemsize == 1:  # torch promotes no float8
-        return wide == narrow
-    return torch.promote_types(wide, narrow) == wide

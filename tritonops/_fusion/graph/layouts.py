@@ -10,9 +10,10 @@ from torch.fx import Graph, Node
 from ..._core.geometry import channels_last_order, dense_strides, suggests_channels_last
 from . import calls
 from .calls import name_of
+from .effects import effects_of
 from .memory import Memory
-from .metadata import example_sizes, example_strides, is_float_tensor, is_tensor, results, value
-from .probe import Spec, describe, observe
+from .metadata import is_float_tensor, is_tensor, results, value
+from .probe import Spec, describe, observe, real_strides
 
 _ALWAYS_CONTIGUOUS = ("layer_norm", "instance_norm", "linear", "mm", "bmm")
 # Beside elementwise ops and our own, these compute the same values from operands in any layout.
@@ -25,7 +26,8 @@ _ANY_LAYOUT = frozenset({
     "_assert_tensor_metadata",
 })  # fmt: skip
 _STRIDE_READERS = ("stride", "storage_offset", "is_contiguous")  # parts of names, as of `as_strided` and `sym_stride`
-_TRACED_OTHERWISE = ("group_norm", "batch_norm", "max_pool1d")
+_OTHERWISE_ON_THE_CPU = ("group_norm", "batch_norm", "max_pool1d")
+_LIKE_ELEMENTWISE = ("empty_like", "flip")
 _MOST_VARIED = 3  # inputs whose layout is also varied alone, and along with those of the same shape
 
 Trial = dict[Node, Hashable]  # each node's result, for one layout of the graph's inputs
@@ -72,31 +74,43 @@ def independent_of_inputs(graph: Graph) -> set[Node]:
     return found
 
 
-def trials(graph: Graph, memory: Memory, inputs: Sequence[Node]) -> list[Trial]:
-    """First for the example, and then for those other layouts of `inputs` with which the graph runs."""
+def trials(graph: Graph, inputs: Sequence[Node]) -> list[Trial]:
+    """First for the example, then for other layouts of `inputs`, the commonest first. The graph must run with them."""
     example = {node: describe(value(node)) for node in inputs if is_float_tensor(node)}
     usual = {node: spec for node, spec in example.items() if isinstance(spec, Spec) and len(spec.shape) > 1}
-    contiguous, permuted = ({node: _dense(spec, last) for node, spec in usual.items()} for last in (False, True))
+    contiguous = {node: dense(spec) for node, spec in usual.items()}
     varied = list(usual)[:_MOST_VARIED]
-    groups = [[node] for node in varied] + [
-        [x for x in usual if usual[x].shape == usual[node].shape] for node in varied
+    alike = [[x for x in usual if usual[x].shape == usual[node].shape] for node in varied]
+    groups = [list(usual), *([node] for node in varied), *alike]
+    others = [
+        contiguous | {node: dense(usual[node], order(len(usual[node].shape))) for node in group}
+        for order in (_channels_last, _transposed)
+        for group in groups
     ]
-    partly = [contiguous | {node: permuted[node] for node in group} for group in groups]
     found: list[Trial] = []
-    for layouts in dict.fromkeys(tuple(each.items()) for each in (usual, contiguous, permuted, *partly)):
+    for layouts in dict.fromkeys(tuple(each.items()) for each in (usual, contiguous, *others)):
         trial: Trial = dict(layouts)
-        succeeded = [replay(node, trial, memory.effects[node].is_opaque) for node in graph.nodes]
+        succeeded = [replay(node, trial) for node in graph.nodes]
         if all(succeeded) or not found:
             found.append(trial)
     return found
 
 
-def replay(node: Node, trial: Trial, is_opaque: bool = False) -> bool:
+def _transposed(rank: int) -> Sequence[int]:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
+def _channels_last(rank: int) -> Sequence[int]:
+    return channels_last_order(rank) if rank > 2 else _transposed(rank)
+
+
+def replay(node: Node, trial: Trial) -> bool:
     """Adds a node's result to a trial that has its operands. Where the call fails, that is the example's."""
     succeeded = True
     if node not in trial:
         trial[node] = recorded = describe(value(node))
-        if node.op.startswith("call_") and results(node) and not is_opaque and any(map(results, node.all_input_nodes)):
+        is_computed = node.op.startswith("call_") and results(node) and any(map(results, node.all_input_nodes))
+        if is_computed and not effects_of(node).is_opaque:
             seen = observe(node, trial)
             if succeeded := seen.succeeded:
                 trial[node] = seen.result
@@ -106,32 +120,52 @@ def replay(node: Node, trial: Trial, is_opaque: bool = False) -> bool:
     return succeeded
 
 
-def is_traced_otherwise(node: Node) -> bool:
-    """Whether it is one of the ops whose fake kernel may give another layout than the real one."""
-    if name_of(node) == "layer_norm" and is_tensor(node):  # it may keep its input's strides in dims of size 1
-        return tuple(example_strides(node)) != dense_strides(example_sizes(node))
-    return name_of(node) in _TRACED_OTHERWISE and is_tensor(node) and value(node).device.type == "cpu"
-
-
 def _as_in_eager(node: Node, result: Spec, trial: Trial) -> Spec:
-    """On the CPU, each of those ops is channels-last on a channels-last image or volume, and otherwise contiguous."""
+    """Mends what a fake kernel gets wrong: the layout of a few norms and pools, and the strides of dims of size 1."""
+    name, effects, source = name_of(node), effects_of(node), trial.get(node.all_input_nodes[0])
     if is_always_contiguous(node):
-        return _dense(result, is_channels_last=False)
-    first = calls.argument(node, 0)
-    if not isinstance(first, Node) or not isinstance(source := trial.get(first), Spec):
+        return dense(result)
+    if name in _OTHERWISE_ON_THE_CPU and result.device.type == "cpu" and isinstance(source, Spec):
+        return by_format(source if name == "group_norm" else _without_ones(source), result)
+    if 1 not in result.shape or effects.writes:
         return result
-    if name_of(node) in ("view", "reshape") and 1 in result.shape and value(first).dtype == value(node).dtype:
-        # Fake tensors give dims of size 1 other strides than real ones do. Meta tensors do not.
-        real = torch.empty_strided(source.shape, source.strides, device="meta").reshape(result.shape)
-        return result._replace(strides=real.stride())
-    if not is_traced_otherwise(node):
-        return result
+    operands = {x: trial[x] for x in node.all_input_nodes}
+    if effects.is_view or name in calls.RESHAPES:  # meta tensors run the real code of a view
+        strides = real_strides(node, {x: _on_meta(spec) for x, spec in operands.items()})
+        return result._replace(strides=strides or result.strides)
+    if effects.is_elementwise or name in _LIKE_ELEMENTWISE:  # its layout follows from its operands', not their sizes
+        strides = real_strides(node, {x: _miniature(spec) for x, spec in operands.items()})
+        return dense(result, order_of(result._replace(strides=strides))) if strides else result
+    return result
+
+
+def by_format(source: Spec, result: Spec) -> Spec:
+    """Channels-last if `source` is an image or a volume that torch takes for such, and otherwise contiguous."""
     rank = len(source.shape)
-    if name_of(node) == "group_norm":
-        return _dense(result, rank in (4, 5) and suggests_channels_last(source.shape, source.strides))
-    lying = [d for d in order_of(source) if source.shape[d] != 1 and source.strides[d] != 0]
-    is_channels_last = rank in (4, 5) and lying == [d for d in channels_last_order(rank) if d in lying] != sorted(lying)
-    return _dense(result, is_channels_last)
+    is_channels_last = rank in (4, 5) and suggests_channels_last(source.shape, source.strides)
+    return dense(result, channels_last_order(rank) if is_channels_last else None)
+
+
+def _without_ones(spec: Spec) -> Spec:
+    """Contiguous or channels-last, by the dims that have several elements in memory, as `is_contiguous` goes."""
+    lying = [d for d in order_of(spec) if spec.shape[d] != 1 and spec.strides[d] != 0]
+    order = channels_last_order(len(spec.shape))
+    return dense(spec, order if lying == [d for d in order if d in lying] != sorted(lying) else None)
+
+
+def _on_meta(spec: Hashable) -> Hashable:
+    return spec._replace(device=torch.device("meta")) if isinstance(spec, Spec) else spec
+
+
+def _miniature(spec: Hashable) -> Hashable:
+    """On the CPU, with at most two elements along each dim, but with the same order of dims and the same gaps."""
+    if not isinstance(spec, Spec):
+        return spec
+    shape, strides, step, extent = [min(n, 2) for n in spec.shape], [0] * len(spec.shape), 1, 1
+    for d in (d for d in reversed(order_of(spec)) if spec.strides[d]):
+        strides[d] = step * (2 if spec.strides[d] > extent else 1)
+        step, extent = strides[d] * shape[d], max(extent, spec.strides[d] * spec.shape[d])
+    return Spec(tuple(shape), tuple(strides), spec.dtype, torch.device("cpu"))
 
 
 def order_of(spec: Spec) -> list[int]:
@@ -139,17 +173,8 @@ def order_of(spec: Spec) -> list[int]:
     return sorted(range(len(spec.shape)), key=lambda d: (-spec.strides[d], spec.shape[d] == 1))
 
 
-def telling_strides(spec: Hashable) -> tuple[int, ...] | None:
-    """Those of the dims that have more than one element."""
-    if not isinstance(spec, Spec):
-        return None
-    return tuple(stride for n, stride in zip(spec.shape, spec.strides, strict=True) if n != 1)
-
-
-def _dense(spec: Spec, is_channels_last: bool) -> Spec:
-    """A matrix that is not contiguous is transposed."""
-    order = channels_last_order(len(spec.shape)) if len(spec.shape) > 2 else (1, 0)
-    return spec._replace(strides=dense_strides(spec.shape, order if is_channels_last else None))
+def dense(spec: Spec, order: Sequence[int] | None = None) -> Spec:
+    return spec._replace(strides=dense_strides(spec.shape, order))
 
 
 def earlier_tensors(node: Node) -> Iterator[Node]:

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true, sym_eq
 
-from ..._compat.graphs import FakeTensor, depends_on_sizes, example_of
+from ..._compat.graphs import FakeTensor, depends_on_sizes
+from ..._compat.symbols import example_of
 from ..._ops.checks import FLOATS
 
 SMALL = 4  # a broadcast operand has at most a quarter of the elements
@@ -69,11 +70,6 @@ def unfit(item: object) -> str | None:
         return f"there are no kernels for {tensor.device.type} tensors"
     is_static = all(isinstance(n, int) for n in tensor.shape)
     return "a size depends on data" if not is_static and has_free_unbacked_symbols(tensor) else None
-
-
-def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """Whether every value of one dtype is a value of the other. Neither float16 nor bfloat16 holds the other."""
-    return torch.promote_types(wide, narrow) == wide
 
 
 def accumulating(item: object) -> torch.dtype:

@@ -21,11 +21,12 @@ from ..._compat.graphs import (
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
-    example_of,
     tree_leaves,
+    untraced,
     without_data,
     written_by,
 )
+from ..._compat.symbols import example_of
 from .metadata import value
 
 aten = torch.ops.aten
@@ -76,10 +77,10 @@ class _Collection(NamedTuple):
 _UNKNOWN = object()
 
 
-def describe(item: object, inputs: Sequence[Node] = ()) -> Hashable:
+def describe(item: object, inputs: Mapping[Node, int] | None = None) -> Hashable:
     """A hashable form of an argument or a result, with the sizes of the example."""
-    if isinstance(item, Node):
-        return _Input(inputs.index(item))
+    if inputs and isinstance(item, Node):
+        return _Input(inputs[item])
     if type(item) is FakeTensor and item.layout == torch.strided and not item.is_nested:
         return Spec(_concrete(item.shape), _concrete(item.stride()), item.dtype, item.fake_device)
     if isinstance(item, (torch.SymInt, torch.SymFloat, torch.SymBool)):
@@ -114,38 +115,63 @@ def _build(described: Hashable, inputs: Sequence[object] = ()) -> Any:
     raise TypeError("an argument is neither a plain tensor nor a constant")
 
 
+class _Call(NamedTuple):
+    """A node's call, apart from its graph."""
+
+    target: str | Callable[..., Any]
+    args: Hashable
+    kwargs: tuple[tuple[str, Hashable], ...]
+    operands: tuple[Hashable, ...]
+
+    @classmethod
+    def of(cls, node: Node, operands: Mapping[Node, Hashable] | None) -> _Call:
+        places = {x: place for place, x in enumerate(node.all_input_nodes)}
+        described = tuple(describe(value(x)) if operands is None else operands[x] for x in places)
+        kwargs = tuple((name, describe(item, places)) for name, item in node.kwargs.items())
+        return cls(node.target, describe(node.args, places), kwargs, described)
+
+    def run(self, inputs: Sequence[object]) -> Any:
+        given, named = _build(self.args, inputs), {name: _build(item, inputs) for name, item in self.kwargs}
+        if isinstance(self.target, str):
+            return getattr(given[0], self.target)(*given[1:], **named)
+        return self.target(*given, **named)
+
+
+def real_strides(node: Node, operands: Mapping[Node, Hashable]) -> tuple[int, ...] | None:
+    """Of the node's result for real tensors like these, which had better be tiny or on the meta device."""
+    return _real_strides(_Call.of(node, operands))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _real_strides(call: _Call) -> tuple[int, ...] | None:
+    try:
+        with untraced(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return call.run([_build(operand) for operand in call.operands]).stride()
+    except Exception:  # the CPU lacks this call, or it minds its operands' values
+        return None
+
+
 def observe(node: Node, operands: Mapping[Node, Hashable] | None = None) -> Observation:
     """`operands` describes the node's inputs, where they are to differ from those that it was traced with."""
-    inputs = node.all_input_nodes
-    described = tuple(describe(value(x)) if operands is None else operands[x] for x in inputs)
-    kwargs = tuple((name, describe(item, inputs)) for name, item in node.kwargs.items())
-    return _observe(node.target, describe(node.args, inputs), kwargs, described)
+    return _observe(_Call.of(node, operands))
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _observe(
-    target: str | Callable[..., Any], args: Hashable, kwargs: tuple[tuple[str, Hashable], ...],
-    operands: tuple[Hashable, ...],
-) -> Observation:  # fmt: skip
+def _observe(call: _Call) -> Observation:
     def attempt() -> Observation:
         watch = _Watch()
         try:
             with without_data():
-                inputs = [_build(operand) for operand in operands]
-                given, named = _build(args, inputs), {name: _build(item, inputs) for name, item in kwargs}
-                watch.inputs = inputs
+                watch.inputs = [_build(operand) for operand in call.operands]
                 with watch:
-                    if isinstance(target, str):
-                        result = getattr(given[0], target)(*given[1:], **named)
-                    else:
-                        result = target(*given, **named)
+                    result = call.run(watch.inputs)
                 return watch.conclude(result)
         except Exception:  # the call needs data or a device, so its effects stay unknown
             return Observation(tuple(watch.ops), watch.reshapes)
 
     with torch.inference_mode(False), torch.no_grad():  # in inference mode the watch would not see inside composite ops
         observation = attempt()
-        tensors = [operand for operand in operands if isinstance(operand, Spec) and operand.dtype.is_floating_point]
+        tensors = [x for x in call.operands if isinstance(x, Spec) and x.dtype.is_floating_point]
         half = next((x for x in tensors if x.dtype.itemsize == 2), None)
         if not observation.succeeded and half is not None:  # it may stand in an autocast region, and mix dtypes
             with contextlib.suppress(RuntimeError), torch.autocast(half.device.type, half.dtype):

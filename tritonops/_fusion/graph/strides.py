@@ -1,20 +1,21 @@
-"""Lets fused results keep the layout that suits the kernels, up to the first user that could tell the difference.
+"""Gives a rewritten graph's tensors their original strides back, wherever something could tell the difference.
 
-A tensor is *loose* when its strides may differ from those that it had in the original graph. Looseness passes through
-the ops that are known to take any layout. Before any other user, and before the graph's output, the original strides
-are restored. That is done where the memory is allocated, so that all views of it stay views of one tensor.
+Our ops lay out their results as suits the kernels, which may not be how torch's ops did. Most users of a tensor do not
+care, so it is left that way for as long as possible. It is copied only in front of a user that may care, such as an op
+that we know nothing about, or the graph's output. Such a tensor, whose strides may not be the original ones, is called
+*loose*.
 
-Dynamo guards the strides of a graph's inputs, so the recorded strides are the original ones. An exported program takes
-inputs in any layout, and there the original strides are known only for tensors whose layout does not follow the inputs.
-So what leads up to a node whose *values* depend on a layout is *pinned*, and is not replaced at all.
+Under Dynamo the inputs' strides are guarded, so the original strides are known. An exported program accepts inputs in
+any layout, and its tensors' strides follow theirs. So the graph is replayed, without data, for several layouts of the
+inputs: these are the *trials*. The copy then takes its layout from another tensor, its *model*, which had the right one
+in every trial.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -22,12 +23,19 @@ from ..._core.geometry import dense_strides
 from . import layouts
 from .calls import name_of
 from .derived import aten, derive, emit, hand_over, permuted
-from .layouts import Trial, telling_strides
+from .layouts import Trial
 from .memory import Memory
 from .metadata import Operand, example_order, example_sizes, example_strides, is_tensor, results, same_shape, value
-from .probe import Spec
+from .probe import Spec, describe
 
-_MOST_MODELS = 200  # earlier tensors among which one with the right layout is sought
+_MOST_MODELS = 200  # earlier tensors that are tried as a model
+
+
+class _Way(NamedTuple):
+    """To lay out a tensor. With no model, it gets the order of dims that it had in the example."""
+
+    model: Node | None = None  # may be the tensor itself, which then needs no copy
+    by_format: bool = False  # take from the model only whether it is channels-last
 
 
 class Strides:
@@ -37,25 +45,21 @@ class Strides:
         self._graph, self._are_guarded = graph, free_inputs is None
         self._replacements: set[Node] = set()
         self._loose: set[Node] = set()
-        self._originals: dict[Node, Node] = {}
-        self._independent: set[Node] = set()
-        self._single_cells: set[Node] = set()
-        self._trials: list[Trial] = []
-        self.pinned: set[Node] = set()
-        self.varying_joins: set[Node] = set()  # their layout follows the inputs, and no earlier tensor has their shape
-        if free_inputs is None and not any(map(layouts.is_traced_otherwise, graph.nodes)):
-            return  # the recorded strides are all that there is to know
-        memory = Memory(graph)
-        self._trials = layouts.trials(graph, memory, free_inputs or ())
-        if free_inputs is not None:
-            self._independent = layouts.independent_of_inputs(graph)
-            for node in reversed(graph.nodes):
-                if node in self.pinned or layouts.depends_on_layout(node, memory):
-                    self.pinned |= {node, *(x for x in node.all_input_nodes if results(x))} - self._independent
-            joins = (node for node in graph.nodes if name_of(node) in ("cat", "pad"))
-            self.varying_joins = set(filter(self._varies, joins))
-            self._single_cells = self._single_cells_that_show() - self._independent
-            self.pinned |= self._single_cells
+        self._originals: dict[Node, Node] = {}  # for each new node, the one of the original graph that it stands for
+        self._independent: set[Node] = set()  # the same for every layout of the inputs
+        self.pinned: set[Node] = set()  # no op may replace these, since later values depend on their layout
+        self.varying_joins: set[Node] = set()  # no op may write into these, since they follow the inputs' layout
+        self._trials = layouts.trials(graph, free_inputs or ())
+        if self._are_guarded:
+            # A trial tells more than the trace only where it has corrected a fake kernel.
+            if all(spec == describe(value(node)) for node, spec in self._trials[0].items() if is_tensor(node)):
+                self._trials = []
+            return
+        memory, self._independent = Memory(graph), layouts.independent_of_inputs(graph)
+        for node in reversed(graph.nodes):
+            if node in self.pinned or layouts.depends_on_layout(node, memory):
+                self.pinned |= {node, *(x for x in node.all_input_nodes if results(x))} - self._independent
+        self.varying_joins = {node for node in graph.nodes if name_of(node) in ("cat", "pad") and self._varies(node)}
 
     def replace(self, old: Node, new: Node) -> None:
         """Makes the users of `old` use `new`, which has the same values in some layout."""
@@ -72,128 +76,138 @@ class Strides:
         self._originals[new] = self._originals.get(old, old)
 
     def restore(self) -> None:
-        """To be called once all replacements are made."""
+        """Adds the copies. To be called once all replacements are made."""
         if not self._loose:
             return
         memory = Memory(self._graph)
-        seen = self._seen(memory)
-        early = self._too_late_to_mend(seen, memory)
+        exposed = self._exposed(memory)
+        at_once = self._to_restore_at_once(exposed)
         trials = self._new_trials()
         for node in list(self._graph.nodes):
             has_loose_operand = not self._loose.isdisjoint(node.all_input_nodes)
             if has_loose_operand and results(node) and not layouts.is_always_contiguous(node):
                 self._loose.add(node)
-                if layouts.is_plain_view(node) and not memory.shows_aliasing(node):
+                if layouts.is_plain_view(node) and not memory.shows_aliasing(node):  # `view` refuses some layouts
                     node.target = "reshape" if node.op == "call_method" else aten.reshape.default
             for trial in trials:
-                layouts.replay(node, trial, memory.effects[node].is_opaque)
-            if node in early:
+                layouts.replay(node, trial)
+            if node in at_once:
                 self._put_back(node, min(node.users), trials)
-            elif node in self._loose and node in seen and is_tensor(node) and self._allocates(node, memory):
-                self._put_back(node, min(user for user in node.users if self._minds(user, memory)), trials)
+            elif node in self._loose and node in exposed and is_tensor(node) and self._owns_memory(node, memory):
+                self._put_back(node, min(user for user in node.users if self._needs_the_copy(user, memory)), trials)
 
-    def _allocates(self, node: Node, memory: Memory) -> bool:
-        """Whether no tensor that is still in use shares its memory in a way that can show."""
+    def _owns_memory(self, node: Node, memory: Memory) -> bool:
+        """Only such a tensor is copied. A copy of a view would no longer share memory with the other views."""
         is_private_copy = name_of(node) == "contiguous" and not memory.shows_aliasing(node)
         return node in self._replacements or is_private_copy or not memory.sources(node)
 
     def _sees_strides(self, user: Node, memory: Memory) -> bool:
         return user.op == "output" or user in self.pinned or not layouts.takes_any_layout(user, memory)
 
-    def _seen(self, memory: Memory) -> set[Node]:
+    def _exposed(self, memory: Memory) -> set[Node]:
         """The tensors whose strides a user could see, directly or through a view."""
-        seen = set[Node]()
+        exposed = set[Node]()
         for node in reversed(self._graph.nodes):
             if self._sees_strides(node, memory):
-                seen.update(node.all_input_nodes)
-            if node in seen and not self._allocates(node, memory):
-                seen.update(memory.sources(node))
-        return seen
+                exposed.update(node.all_input_nodes)
+            if node in exposed and not self._owns_memory(node, memory):
+                exposed.update(memory.sources(node))
+        return exposed
 
-    def _minds(self, user: Node, memory: Memory) -> bool:
-        """Whether it sees the strides or keeps a view. Any other user has only read values."""
-        if user not in memory.effects:  # it restores another tensor, in the layout of this one
+    def _needs_the_copy(self, user: Node, memory: Memory) -> bool:
+        """Whether it sees the strides, keeps a view or writes. A user that only reads values can have the original."""
+        if user not in memory.effects:  # `restore` has added it, with this tensor as the model for another
             return False
         return self._sees_strides(user, memory) or bool(memory.effects[user].shares or memory.effects[user].writes)
 
     def _put_back(self, node: Node, user: Node, trials: list[Trial]) -> None:
-        """From this user on."""
-        model = self._model_for(node, trials)
-        if model is node:
+        """Gives this user, and all later ones, `node` with its original strides."""
+        way = self._best_way(node, trials)
+        if way == _Way(node):
             return
-        original = self._originals.get(node, node)
-        example = self._trials[0].get(original) if self._trials else None
-        order = layouts.order_of(example) if isinstance(example, Spec) else example_order(node)
         made: dict[Operand, Node] = {}
         with self._graph.inserting_before(user):
-            copy = emit(_dense_in(order, node) if model is None else _laid_out_like(model, node), node, made)
+            copy = emit(_dense_in(self._order(node), node) if way.model is None else _like(way, node), node, made)
         hand_over(node, copy)
-        for trial in trials:
-            for new in made.values():
-                layouts.replay(new, trial)
-        if not self._are_guarded and original not in self._independent:
-            self._loose.add(copy)
+        for trial, new in itertools.product(trials, made.values()):
+            layouts.replay(new, trial)
+        if not self._are_guarded and self._originals.get(node, node) not in self._independent:
+            self._loose.add(copy)  # it is right for the layouts that were tried, and perhaps not for others
 
-    # What follows is for exported programs, where a tensor's original layout may follow that of the inputs.
+    def _order(self, node: Node) -> list[int]:
+        """Of its dims in the original graph, for the example."""
+        example = self._wanted(node)[0] if self._trials else None
+        return layouts.order_of(example) if isinstance(example, Spec) else example_order(node)
+
+    # What follows matters only to exported programs, whose tensors' layouts vary with those of the inputs.
 
     def _new_trials(self) -> list[Trial]:
-        """To replay the changed graph in."""
+        """The same layouts of the inputs, to replay the changed graph in."""
         varying = self._trials if len(self._trials) > 1 else []
         return [{node: spec for node, spec in trial.items() if node.op == "placeholder"} for trial in varying]
 
-    def _wanted(self, node: Node) -> list[tuple[int, ...] | None]:
-        return [telling_strides(trial.get(self._originals.get(node, node))) for trial in self._trials]
+    def _wanted(self, node: Node) -> list[Hashable]:
+        """What the original graph had here, in each trial."""
+        return [trial.get(self._originals.get(node, node)) for trial in self._trials]
 
     def _varies(self, node: Node) -> bool:
-        return len(set(self._wanted(node))) > 1
+        return len({spec.strides for spec in self._wanted(node) if isinstance(spec, Spec)}) > 1
 
-    def _single_cells_that_show(self) -> set[Node]:
-        """A pad or a resize picks its layout even by the strides of a 1 x 1 image, which no copy can put back.
+    def _best_way(self, node: Node, trials: list[Trial]) -> _Way:
+        """The cheapest of those that are right in the most important trials."""
+        if not self._varies(node):
+            return _Way()
+        if all(self._score(_Way(node), node, trials)):
+            return _Way(node)
+        return max(self._ways(node), key=lambda way: self._score(way, node, trials))
 
-        They are needed wherever no earlier tensor could be the model for the larger result.
+    def _ways(self, node: Node) -> Iterator[_Way]:
+        """The cheapest first."""
+        models = [x for x in itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS) if same_shape(x, node)]
+        yield from (_Way(node), _Way(), *map(_Way, models))
+        yield from (_Way(model, by_format=True) for model in models)
+
+    def _score(self, way: _Way, node: Node, trials: list[Trial]) -> list[bool]:
+        """For each trial, whether the elements would lie as they should; then, whether all strides would be the same.
+
+        The two differ in dims of size 1. Their strides move no element, but decide the layout of a later pad or resize.
         """
-        found = set[Node]()
-        for node in reversed(self._graph.nodes):
-            operands = list(filter(is_tensor, node.all_input_nodes))
-            if not operands or not (node in found or self._varies(node)) or any(map(self._varies, operands)):
-                continue
-            models = (x for x in itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS) if same_shape(x, node))
-            if node in found or self._wanted(node) not in map(self._wanted, models):
-                found.update(operands)
-        return found
+        placed, equal = [], []
+        for trial, wanted in zip(trials, self._wanted(node), strict=True):
+            found = wanted if way.model is None else trial.get(way.model)
+            if not isinstance(wanted, Spec) or not isinstance(found, Spec):
+                return [False]
+            if way.by_format:
+                found = layouts.by_format(found, found)
+            elif way.model is not node:
+                found = layouts.dense(found, self._order(node) if way.model is None else layouts.order_of(found))
+            placed.append(
+                all(a == b or n == 1 for a, b, n in zip(found.strides, wanted.strides, wanted.shape, strict=True))
+            )
+            equal.append(found.strides == wanted.strides)
+        return placed + equal
 
-    def _agreement(self, model: Node, node: Node, trials: list[Trial]) -> int:
-        """In how many trials `model` lies as `node` is to. None count unless it does so in the example."""
-        found, wanted = [telling_strides(trial.get(model)) for trial in trials], self._wanted(node)
-        return sum(map(operator.eq, found, wanted)) if found[0] == wanted[0] and same_shape(model, node) else 0
+    def _to_restore_at_once(self, exposed: set[Node]) -> set[Node]:
+        """Replacements that must not stay loose, since they lead to an exposed tensor that has no model.
 
-    def _model_for(self, node: Node, trials: list[Trial]) -> Node | None:
-        """A tensor whose layout follows the inputs as that of `node` did, perhaps itself. None for a fixed layout."""
-        wanted = self._wanted(node)
-        if len(set(wanted)) < 2:
-            return node if node in self._single_cells and 1 in example_sizes(node) else None
-        agreement = functools.partial(self._agreement, node=node, trials=trials)
-        if agreement(node) == len(wanted):
-            return node
-        model = max((node, *itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS)), key=agreement)
-        return model if agreement(model) > wanted.count(wanted[0]) else None
-
-    def _too_late_to_mend(self, seen: set[Node], memory: Memory) -> set[Node]:
-        """The replacements that have to be restored at once, since what they lead to has no model for its layout."""
+        Once they have their original strides, the ops behind them give that tensor its own.
+        """
         if not (trials := self._new_trials()):
             return set()
         for node, trial in itertools.product(self._graph.nodes, trials):
-            layouts.replay(node, trial, memory.effects[node].is_opaque)
-        lost = set[Node]()
+            layouts.replay(node, trial)
+        needed = set[Node]()  # the tensors without a model, and all that their layout follows from
         for node in reversed(self._graph.nodes):
-            if node in seen and self._varies(node):
-                model = self._model_for(node, trials)
-                if model is None or self._agreement(model, node, trials) < len(trials):
-                    lost.add(node)
-            if node in lost and self._originals.get(node, node) not in self._independent:
-                lost.update(node.all_input_nodes)
-        replaced = (node for node in lost & self._replacements if is_tensor(node) and node.users)
-        return {node for node in replaced if self._agreement(node, node, trials) < len(trials)}
+            if (
+                node in exposed
+                and self._varies(node)
+                and not all(self._score(self._best_way(node, trials), node, trials))
+            ):
+                needed.add(node)
+            if node in needed and self._originals.get(node, node) not in self._independent:
+                needed.update(node.all_input_nodes)
+        replaced = (node for node in needed & self._replacements if is_tensor(node) and node.users)
+        return {node for node in replaced if not all(self._score(_Way(node), node, trials))}
 
 
 def is_dense(node: Node) -> bool:
@@ -203,13 +217,16 @@ def is_dense(node: Node) -> bool:
     return all(n == 1 or stride == dense for n, stride, dense in pairs)
 
 
-def _laid_out_like(model: Node, node: Node) -> Operand:
-    return derive(aten.copy_.default, derive(aten.empty_like.default, model, dtype=value(node).dtype), node)
+def _like(way: _Way, node: Node) -> Operand:
+    """A copy of `node`, laid out by a model."""
+    empty = derive(aten.empty_like.default, way.model, dtype=value(node).dtype)
+    # No call allocates by another tensor's memory format alone, but `cat` gives its result that.
+    return derive(aten.copy_.default, derive(aten.cat.default, [empty]) if way.by_format else empty, node)
 
 
 def _dense_in(order: list[int], node: Node) -> Operand:
     """`node`, dense in this order of its dims. It is copied only if it lies otherwise."""
     dense = derive(aten.contiguous.default, permuted(node, order))
-    if 1 in example_sizes(node):  # torch tells memory formats apart by the strides of such dims too
+    if 1 in example_sizes(node):  # `contiguous` leaves the strides of such dims as they are, and a view sets them anew
         dense = derive(aten.view_as.default, derive(aten.flatten.using_ints, dense), dense)
     return permuted(dense, [order.index(d) for d in sorted(order)])

@@ -7,9 +7,10 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
+from ..._ops.checks import holds
 from ..graph import calls
 from ..graph.memory import Memory
-from ..graph.metadata import Operand, holds, is_float_tensor, results, value
+from ..graph.metadata import Operand, is_float_tensor, results, value
 from ..graph.strides import is_dense
 from .match import Declined, Match
 

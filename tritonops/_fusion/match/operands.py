@@ -7,10 +7,11 @@ from typing import Any
 
 from torch.fx import Node
 
+from ..._ops.checks import holds
 from ..graph import calls
 from ..graph.derived import aten, derive, permuted
 from ..graph.effects import effects_of
-from ..graph.metadata import Derived, Operand, Size, holds, is_float_tensor, same_sizes, value
+from ..graph.metadata import Derived, Operand, Size, is_float_tensor, same_sizes, value
 from .match import Match
 
 _RESHAPES = ("getitem", "slice", "unsqueeze", "view", "reshape")

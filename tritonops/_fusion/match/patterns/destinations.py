@@ -6,6 +6,7 @@ before it and pads the two, which would otherwise be two more passes.
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,9 +16,22 @@ from torch.fx import Node
 from ...graph import calls
 from ...graph.calls import argument, name_of
 from ...graph.derived import Length, aten, derive, permuted, size, total
-from ...graph.metadata import Derived, Operand, constant, example_order, is_float_tensor, same_sizes, unfit, value
+from ...graph.memo import memo
+from ...graph.metadata import (
+    Derived,
+    Operand,
+    constant,
+    example_numel,
+    example_order,
+    is_float_tensor,
+    same_sizes,
+    unfit,
+    value,
+)
 from ..match import Match
 from ..rules import Stage, grows
+
+_MOST_PIECES = 8  # of one `cat` that are tried
 
 Margins = dict[int, tuple[Length, Length]]  # by dim: the elements before, and after
 
@@ -52,7 +66,7 @@ def placed(match: Match) -> Iterator[Placed]:
     if match.view is not None or match.op in calls.LAYERS or "out" not in match.arguments or not is_float_tensor(y):
         return
     for user in y.users:
-        if name_of(user) == "cat":
+        if name_of(user) == "cat" and y in _largest_pieces(user):
             pad = calls.sole_user(user)
             if pad is not None and (padding := _padding(pad, user)) and (hole := _in_cat(match, user, *padding)):
                 yield _placed(match, hole, user, pad)
@@ -60,6 +74,15 @@ def placed(match: Match) -> Iterator[Placed]:
                 yield _placed(match, hole, user)
         elif (padding := _padding(user, y)) and padding[0] and (hole := _in_pad(match, user, *padding)):
             yield _placed(match, hole, user)
+
+
+def _largest_pieces(cat: Node) -> list[Node]:
+    """Only one op can write into a `cat`, and to weigh one takes as long as the `cat` has pieces."""
+    known, key = memo(), (_largest_pieces, cat)
+    if key not in known or known[key][0] is not cat.args:
+        pieces = filter(is_float_tensor, cat.all_input_nodes)
+        known[key] = cat.args, heapq.nlargest(_MOST_PIECES, pieces, key=example_numel)
+    return known[key][1]
 
 
 def _placed(match: Match, hole: _Hole, *joins: Node) -> Placed:
