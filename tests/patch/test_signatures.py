@@ -12,7 +12,7 @@ from support import DEVICE
 from torch import nn
 
 import tritonops
-from tritonops._patch import confirm
+from tritonops._patch.proof import confirm
 
 pytestmark = pytest.mark.filterwarnings("error:tritonops")
 

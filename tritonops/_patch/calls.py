@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,18 +15,24 @@ from .._compat.modules import attribute, is_parametrized
 from .._ops.checks import FLOATS, surely
 from . import layouts
 from .fallback import RECORDING, needs_derivatives
-from .premises import Premises
+from .proof.premises import Premises
 from .recipes import Recipe, Run, Stock
+from .sentences import Sentences
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
 def prepare(
-    recipe: Recipe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool
+    recipe: Recipe | Sentences, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool
 ) -> tuple[Run, tuple[Any, ...], dict[str, Any]] | str:
     """The function that makes the call and its arguments, or else why PyTorch has to."""
     if is_parametrized(module):  # reading such a weight can have side effects
         return "it is parametrized"
+    if isinstance(recipe, Sentences):
+        if len(args) != 1 or not isinstance(args[0], Mapping):
+            return "its features are not passed by position"
+        reason = _obstacle(module, args[0].get("token_embeddings"), [], traced) or _changed(module, recipe.premises)
+        return reason or recipe.obstacle(module, args[0]) or (recipe.run, args, kwargs)
     x, gates = args[0] if args else None, [] if isinstance(recipe, Stock) else recipe.gates(args, kwargs)
     operands = [tensor for name in recipe.tensors if (tensor := attribute(module, name)) is not None]
     reason = (

@@ -9,9 +9,11 @@ from torch import nn
 
 from .._integration.operator import OPERATORS
 from .._ops.forwards import FORWARDS, SWITCHES, TENSORS
-from . import code, probe
-from .premises import Unverified
+from . import probe, sentences
+from .proof import code
+from .proof.premises import Unverified
 from .recipes import Recipe, Stock, Variant
+from .sentences import Sentences
 
 LAYERS = (nn.Linear, nn.Conv2d)
 POOL_NAME = re.compile(r"Pool(?!er)")
@@ -25,9 +27,10 @@ class Chooser:
     def __init__(self) -> None:
         self._verdicts: dict[Any, Variant | Unverified] = {}
 
-    def recipe(self, module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) -> Recipe:
+    def recipe(self, module: nn.Module, cls: type[nn.Module], keep_channels_last: bool) -> Recipe | Sentences:
         """For `module` as an instance of `cls`. Raises `Unverified` where there is none."""
-        recipe = _stock(module, cls, keep_channels_last) or self._variant(module, cls, keep_channels_last)
+        known = _stock(module, cls, keep_channels_last) or sentences.recipe(module, cls)
+        recipe = known or self._variant(module, cls, keep_channels_last)
         if name := recipe.premises and recipe.premises.broken(module):
             raise Unverified(f"its {name} was replaced on the instance")
         return recipe

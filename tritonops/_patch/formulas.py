@@ -13,9 +13,9 @@ from torch import Tensor
 from .._compat.modules import attribute
 from .._integration.operator import OPERATORS
 from .._ops.forwards import Find
-from .arithmetic import GATES
 
 WEIGHTS, BIASES, STATISTICS = ("weight", "gamma", "scale"), ("bias", "beta"), ("running_mean", "running_var")
+GATES = ("silu", "sigmoid")  # the activations that a forward with a gate may call too
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Formula:
 
     def reference(self, state: Mapping[str, Any], inputs: Sequence[Tensor]) -> Tensor:
         """In plain torch, for a module with these attributes."""
-        return self.run(_reference, SimpleNamespace(**state, _parameters={}, _buffers={}), *inputs)
+        return self.run(reference_of, SimpleNamespace(**state, _parameters={}, _buffers={}), *inputs)
 
     def run(self, find: Find, m: Any, x: Tensor, gate: Tensor | None = None, **fused: Any) -> Tensor:
         op, weight, bias, eps = find(self.op), _vector(m, self.weight), _vector(m, self.bias), self.eps_of(m)
@@ -94,7 +94,8 @@ def _vector(module: Any, name: str | None) -> Tensor | None:
     return tensor if tensor is None or tensor.dim() == 1 else tensor.flatten()
 
 
-def _reference(op: str) -> Callable[..., Tensor]:
+def reference_of(op: str) -> Callable[..., Tensor]:
+    """A `Find` for plain torch, on any device."""
     return lambda *args, **kwargs: OPERATORS[op].definition.request(args, kwargs).run_reference()
 
 

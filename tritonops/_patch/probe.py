@@ -20,12 +20,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._compat.modules import ABSENT, attribute, own_tensors, submodules
-from . import arithmetic, code, layouts, tails
-from .confirm import MAX_CHANNELS, Confirmer
-from .formulas import BIASES, STATISTICS, WEIGHTS, Formula, Gating, random_tensor
-from .premises import Premises, Unverified
+from . import layouts, tails
+from .formulas import BIASES, GATES, STATISTICS, WEIGHTS, Formula, Gating, random_tensor
+from .proof import arithmetic, code
+from .proof.confirm import MAX_CHANNELS, Confirmer
+from .proof.premises import Premises, Unverified
+from .proof.standins import TAIL, TAIL_CALLS, StandIn, apply_tail, is_plain
 from .recipes import Variant
-from .standins import TAIL, TAIL_CALLS, StandIn, apply_tail, is_plain
 
 _EPSILONS = ("eps", "variance_epsilon", "epsilon")
 _USUAL_EPSILONS = (1e-5, 1e-6)
@@ -172,7 +173,7 @@ class _Probe:
         """Any setting may be the size of a group, or the number of groups."""
         divisors = [n for n in self.settings.values() if type(n) is int and n > 0 and self.channels % n == 0]
         sizes = sorted({size for n in divisors for size in (n, self.channels // n)} - {self.channels})
-        forms = itertools.product(arithmetic.GATES, (False, True), (None, *sizes))
+        forms = itertools.product(GATES, (False, True), (None, *sizes))
         return [Gating(gate, *form) for form in forms if self.is_sized]
 
     def _ranks(self, formula: Formula) -> tuple[int, ...]:

@@ -20,10 +20,10 @@ from .._core.geometry import channels_last_order
 from .._integration.operator import facts_of
 from .._ops.forwards import FORWARDS, Find
 from . import layouts, tails
-from .confirm import Confirmer, Verdict
 from .formulas import Formula, Gating
-from .premises import Premises
-from .signature import constant, described
+from .proof.confirm import Confirmer, Verdict
+from .proof.premises import Premises
+from .proof.signature import constant, described
 
 __all__ = ["Formula", "Gating", "Recipe", "Run", "Stock", "Variant"]  # stored pickles look for the first two here
 

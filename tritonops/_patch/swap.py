@@ -27,10 +27,11 @@ from .._ops.forwards import kernel, own_copy
 from .._runtime.invariance import is_batch_invariant
 from . import calls
 from .choice import Chooser
-from .code import has_own_forward
 from .fallback import is_exporting_onnx, warn_once
-from .premises import Unverified
+from .proof.code import has_own_forward
+from .proof.premises import Unverified
 from .recipes import Recipe
+from .sentences import Sentences
 from .shortcuts import Shortcuts
 
 _ATTRIBUTE = "_tritonops"
@@ -41,7 +42,7 @@ _for_loaded_modules = Chooser()
 
 @dataclass
 class Patch:
-    recipe: Recipe
+    recipe: Recipe | Sentences
     warned: set[str]  # shared by a model's modules, so that each reason is given once
     threshold: int = 0  # an eager call on a GPU is left to PyTorch if its input has fewer elements
     shortcuts: Shortcuts | None = None  # from the first call that the kernels take
@@ -71,7 +72,7 @@ def _checked_call(
     if not isinstance(prepared, str):
         run, inputs, keywords = prepared
         try:
-            if traced or keywords or _is_intercepted():
+            if traced or keywords or isinstance(recipe, Sentences) or _is_intercepted():
                 return run(kernel, module, *inputs, **keywords)
             patch.shortcuts = patch.shortcuts or Shortcuts(recipe)
             return patch.shortcuts.add(module, inputs, run)

@@ -10,8 +10,8 @@ from torch import nn
 
 from .._compat.modules import has_forward_hooks, submodule
 from .._core.activation import Activation
-from .code import has_own_forward, premises_of
-from .premises import Premises, Unverified
+from .proof.code import has_own_forward, premises_of
+from .proof.premises import Premises, Unverified
 
 _ACTIVATIONS: dict[type[nn.Module], Callable[[Any], Activation]] = {
     nn.ReLU: lambda m: "relu",

@@ -16,8 +16,9 @@ from .._integration.operator import OPERATORS
 from .._ops.forwards import FORWARDS, OnKernels
 from . import swap
 from .choice import LAYERS, POOL_NAME, Chooser
-from .code import has_own_forward
-from .premises import Unverified
+from .proof.code import has_own_forward
+from .proof.premises import Unverified
+from .sentences import Sentences, pooling_class
 from .thresholds import threshold
 
 _NORM_NAME = re.compile(r"Norm(?!al[A-Z]|al$)|_norm$|GRN")
@@ -62,7 +63,7 @@ def patch(
         except Unverified as reason:
             report.left.append(Entry(name, kind, str(reason)))
         else:
-            least = threshold(recipe) if replace == "gains" else 0
+            least = threshold(recipe) if replace == "gains" and not isinstance(recipe, Sentences) else 0
             swap.install(module, swap.Patch(recipe, warned, least))
             if least and torch.cuda.is_available():
                 report.thresholds[name] = least
@@ -87,7 +88,7 @@ def _concerns(module: nn.Module, layers: bool) -> bool:
         return False
     if isinstance(module, LAYERS):
         return layers
-    if isinstance(module, tuple(FORWARDS)):
+    if isinstance(module, tuple(FORWARDS)) or pooling_class(type(module)):
         return True
     # A module that only holds others, such as Conv2dNormActivation, is dealt with through them.
     is_leaf = all(name in ("drop", "act") for name, _ in module.named_children())

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
-from .._ops.checks import holds
-from . import arithmetic, layouts
+from ..._ops.checks import holds
+from .. import layouts
+from . import arithmetic
 from .premises import Unverified
 from .sizes import FreeDims, FreeSize
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat.dispatch import runs_at_trace_time
-from .._compat.fakes import FakeTensorMode
-from .._ops.checks import FLOATS, holds
-from .bounded import remember
-from .formulas import Formula, random_tensor
-from .layouts import dense_order
+from ..._compat.dispatch import runs_at_trace_time
+from ..._compat.fakes import FakeTensorMode
+from ..._ops.checks import FLOATS, holds
+from ..bounded import remember
+from ..formulas import Formula, random_tensor
+from ..layouts import dense_order
 from .premises import Premises, Unverified
 from .recording import Recording
 from .signature import Fields, Modes, Operand, Signature, described

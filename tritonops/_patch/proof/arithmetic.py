@@ -20,7 +20,6 @@ QUERIES = SIZE_QUERIES | {
     "assert", "device", "dim", "dtype", "is_contiguous", "is_cpu", "is_cuda", "is_floating_point", "is_meta",
     "is_nested", "layout", "ndim",
 }  # fmt: skip
-GATES = ("silu", "sigmoid")  # the activations that a forward with a gate may call too
 _ALLOWED = ARITHMETIC | VIEWS | CONVERSIONS | QUERIES
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.checks import surely
-from .layouts import dense_order, memory_order
+from ..._ops.checks import surely
+from ..layouts import dense_order, memory_order
 
 Fields = tuple[tuple[int | None, ...], tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]  # of an `Operand`
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.modules import ABSENT
+from ..._compat.modules import ABSENT
 from .premises import PLAIN, Unverified
 
 

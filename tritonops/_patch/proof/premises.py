@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat.modules import ABSENT, attribute
+from ..._compat.modules import ABSENT, attribute
 
 PLAIN = (bool, int, float, str, type(None))
 

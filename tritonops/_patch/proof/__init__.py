@@ -1,0 +1,1 @@
+"""Shows that a `forward` of a module's own computes a formula, and notes what that rests on."""
