@@ -55,6 +55,15 @@ def test_offsets_that_fall_or_lie_outside_are_refused(starts):
             run()
 
 
+@pytest.mark.filterwarnings("ignore:tritonops")
+def test_wrong_offsets_are_refused_in_compiled_training_too():
+    pool = torch.compile(tritonops.nn.SequencePool(), backend="aot_eager", fullgraph=True)
+    x = torch.ones(10, 8, requires_grad=True)
+    assert pool(x, offsets=torch.tensor([0, 4, 9])).tolist() == [[1] * 8] * 2
+    with pytest.raises(RuntimeError, match="offsets must not fall"):
+        pool(x, offsets=torch.tensor([0, 9, 4]))
+
+
 def test_a_weight_is_the_position_in_the_row_unless_a_prompt_is_named():
     x, mask = torch.eye(4, device=DEVICE)[None], offsets(0, 1, 1, 1)[None]
     for prompt_length, weights in [(None, (0, 2, 3, 4)), (0, (0, 1, 2, 3)), (1, (0, 0, 2, 3))]:

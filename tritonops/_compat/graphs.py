@@ -18,6 +18,7 @@ FakeTensor = torch._subclasses.FakeTensor
 NN_BUILTINS = torch._C._nn  # what Dynamo records for `F.linear`, `F.gelu` and others
 TorchDispatchMode = _python_dispatch.TorchDispatchMode  # documented, but only under this name
 tree_leaves = torch.utils._pytree.tree_leaves
+assert_in_graph = torch._assert_async  # the one check of a tensor's value that a traced graph keeps
 
 
 def expression_of(number: Any) -> Hashable:

@@ -61,7 +61,8 @@ class Format:
             scales_dtype = E8M0
         floor = keywords.get("amax_floor")
         least = (AMAX_FLOOR if floor is None else float(floor)) / TOPS.get(dtype, 1.0)
-        least = {E4M3: LEAST_NVFP4_SCALE, E8M0: max(least, LEAST_E8M0_SCALE)}.get(scales_dtype, least)
+        if scales_dtype in (E4M3, E8M0):
+            least = LEAST_NVFP4_SCALE if scales_dtype == E4M3 else max(least, LEAST_E8M0_SCALE)
         power_of_two = bool(keywords.get("power_of_two")) or scales_dtype == E8M0
         return cls(dtype, block, scales_dtype, power_of_two, swizzled, least)
 

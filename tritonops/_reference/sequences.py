@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._compat.fakes import is_fake
+from .._compat.graphs import assert_in_graph
+
+_BAD_OFFSETS = "sequence_pool: offsets must not fall, nor lie outside the input"
 
 
 def sequence_pool(
@@ -25,13 +28,13 @@ def sequence_pool(
         return pool(x, None if mask is None else mask != 0, prompt_length is not None)
     # A trace cannot read the offsets, so there each sequence sees all tokens.
     if torch.compiler.is_compiling() or is_fake(offsets) or len(offsets) == 1:
+        starts, ends = offsets[:-1], offsets[1:]
+        assert_in_graph(((starts >= 0) & (starts <= ends) & (ends <= x.shape[0])).all(), _BAD_OFFSETS)
         token = torch.arange(x.shape[0], device=x.device)
-        return pool(x[None], (offsets[:-1, None] <= token) & (token < offsets[1:, None]), True)
+        return pool(x[None], (starts[:, None] <= token) & (token < ends[:, None]), True)
     bounds = list(itertools.pairwise(offsets.tolist()))
     if wrong := [(start, end) for start, end in bounds if not 0 <= start <= end <= len(x)]:
-        raise RuntimeError(
-            f"sequence_pool: offsets must not fall, nor lie outside the input of {len(x)} tokens, got {wrong[0]}"
-        )
+        raise RuntimeError(f"{_BAD_OFFSETS} of {len(x)} tokens, got {wrong[0]}")
     return torch.cat([pool(x[None, start:end], None, False) for start, end in bounds])
 
 

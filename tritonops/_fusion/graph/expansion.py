@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from ..._compat.graphs import trace
 from ..._integration.operator import OPERATORS
@@ -74,7 +74,7 @@ def _traced(node: Node) -> Graph | None:
         made = call.reference(torch.float64 if is_double else torch.float32)
         return [each.to(result.dtype) for each, result in zip(made, results(node), strict=True)]
 
-    places = map_aggregate(node.args, lambda x: variables.index(x) if x in variables else None)
+    places = map_arg(node.args, lambda x: variables.index(x) if x in variables else None)
     known, key = memo(), (_traced, node.target, signature(node.args), str(places))
     if key not in known:
         with torch.no_grad(), torch.autocast(results(node)[0].device.type, enabled=False):

@@ -309,7 +309,9 @@ class _Reader:
         match self._step(clamped):
             case ("clamp", x, low, high) if (_number(low), _number(high)) == (LEAST_NVFP4_SCALE, TOPS[E4M3]):
                 product = self._product(x)
-                outer = {base: power for base, power in product.powers.items() if isinstance(base, Node)}
+                outer: dict[Any, int] = {
+                    base: power for base, power in product.powers.items() if isinstance(base, Node)
+                }
                 if len(outer) < 2 and self._y not in outer and product.equals({_Scales(): 1, **outer}):
                     return _Product(1, {_Scales(outer=tuple(outer.items())): 1})
         raise _refusal(clamped)
