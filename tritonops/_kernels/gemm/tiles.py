@@ -27,7 +27,7 @@ class Shape:
 
     @property
     def is_fused(self) -> bool:
-        """Such steps take about as many registers as the sums do."""
+        """Such steps take about a third more registers."""
         return self.has_prologue or self.has_norm or self.summed
 
 
@@ -103,8 +103,11 @@ def _fitted(tile: Tile, shape: Shape, target: Target) -> Tile:
     depth = max(_LEAST, min(ceil_pow2(shape.depth), tile.depth * 2 // shape.itemsize))
     if depth > 32 and shape.depth % depth == depth // 2 and shape.depth < 4 * depth:
         depth //= 2
+    if shape.is_fused and shape.vectorized and shape.depth * shape.itemsize <= 256:  # too short for a pipeline to pay
+        depth = max(_LEAST, ceil_pow2(shape.depth))
     warps = min(tile.warps, 4 if rows * cols < 128 * 64 else 8)
-    tile = Tile(rows, cols, depth, warps, min(tile.stages, max(2, cdiv(shape.depth, depth))))
+    stages = min(tile.stages, max(1 if shape.is_fused else 2, cdiv(shape.depth, depth)))
+    tile = Tile(rows, cols, depth, warps, stages)
     while tile.stages > 2 and tile.shared_memory(shape) > target.shared_memory:
         tile = replace(tile, stages=tile.stages - 1)
     return tile
@@ -140,11 +143,12 @@ def _cycles(tile: Tile, shape: Shape, target: Target) -> float:
     rate = 8192 / shape.itemsize if shape.tensor_cores else 128
     loads = tile.rows * (1 + shape.has_prologue) + tile.cols  # a prologue takes its operand through the registers
     step = max(tile.rows * tile.cols / rate, loads * shape.itemsize / 48) * tile.depth
-    held = tile.rows * tile.cols * (1 + shape.is_fused)
+    held = tile.rows * tile.cols * (4 if shape.is_fused else 3) // 3
     ends = 1500 + held / 8  # filling the pipeline, and the epilogue
     turns = cdiv(tile.programs(shape), target.multiprocessors)
     resident = clamp(min(target.shared_memory // tile.shared_memory(shape), 2**15 // held), 1, turns)
-    return turns * (tile.steps(shape) * step + ends / resident) + 3000 * (tile.splits > 1)
+    setup = 200 * shape.is_fused  # instructions for addresses and parameters, which no other program can hide
+    return turns * (tile.steps(shape) * step + setup + ends / resident) + 3000 * (tile.splits > 1)
 
 
 def heuristic(shape: Shape, target: Target) -> Tile:
