@@ -14,6 +14,7 @@ from torch import nn
 
 import tritonops
 from tritonops._fusion.decide import rule
+from tritonops._fusion.decide.choice import LIBRARY
 
 HANDED_BACK = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "normalize", "gated_rms_norm")
 HANDED_BACK += ("channel_layer_norm", "global_response_norm", "lp_pool2d", "adaptive_avg_pool2d")
@@ -63,7 +64,7 @@ def test_our_batch_norm_joins_the_pool_behind_it():
         return F.max_pool2d(tritonops.batch_norm(F.conv2d(x, weight), mean, mean, activation="relu"), 3, 2, 1)
 
     chains, left = decide(function, image(16, 8, 112, 112), image(64, 8, 1, 1), empty(64))
-    assert (chains, left) == (["batch_norm + max_pool2d"], [])
+    assert (chains, left) == (["batch_norm + max_pool2d"], [LIBRARY])
 
 
 def test_a_call_that_returns_its_sum_takes_the_quantizer_behind_it():

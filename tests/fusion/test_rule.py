@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tritonops
-from tritonops._fusion.decide.choice import AS_FAST, NEIGHBOURS
+from tritonops._fusion.decide.choice import AS_FAST, LIBRARY, NEIGHBOURS
 from tritonops._fusion.decide.layouts import converts_convolutions
 from tritonops._fusion.pipeline import rewrite_module
 from tritonops._fusion.settings import Settings
@@ -63,15 +63,17 @@ def modulated(x, scale):
     return F.layer_norm(x, x.shape[-1:]) * (1 + scale)
 
 
-def test_batch_norm_is_taken_only_with_a_pool():
+def test_batch_norm_is_taken_only_with_a_pool_or_a_product():
     x = image(16, 8, 112, 112)
-    assert decide(stem(), x) == ([], [AS_FAST])
-    assert decide(stem(nn.MaxPool2d(3, 2, 1)), x) == (["batch_norm + relu + max_pool2d"], [])
+    assert decide(stem(), x) == (["conv2d + batch_norm + relu"], [])
+    assert decide(stem()[1:], image(16, 64, 112, 112)) == ([], [AS_FAST])
+    assert decide(stem(nn.MaxPool2d(3, 2, 1)), x) == (["batch_norm + relu + max_pool2d"], [LIBRARY])
 
 
 def test_a_step_in_place_is_repeated_for_a_pool():
     """As in a squeeze-and-excitation block. The write goes to the norm's result, which the pool does not read."""
-    front, back = layers(nn.Conv2d(96, 96, 1, bias=False), nn.BatchNorm2d(96)), layers(nn.Conv2d(96, 96, 1))
+    front = layers(nn.Conv2d(96, 96, 3, bias=False), nn.BatchNorm2d(96))
+    back = layers(nn.Conv2d(96, 96, 3, padding=1))
 
     def excited(x):
         y = F.silu(front(x), inplace=True)
@@ -90,7 +92,7 @@ def test_what_freezing_folds_is_left():
 def test_freezing_as_an_option_folds_nothing():
     """Dynamo does not see it, so the weights stay inputs of the graph."""
     taken, left = decide(stem(nn.MaxPool2d(3, 2, 1)), image(16, 8, 112, 112), freezing=True)
-    assert (taken, left) == (["batch_norm + relu + max_pool2d"], [])
+    assert (taken, left) == (["batch_norm + relu + max_pool2d"], [LIBRARY])
 
 
 def test_a_small_call_is_taken_only_where_it_spares_a_launch():
@@ -139,7 +141,7 @@ def test_an_exported_program_can_be_judged_as_for_inductor():
     for original, chain in ((program, "group_norm + silu"), (everything, "add + group_norm + silu")):
         report = tritonops.rewrite(original, replace="gains")[1]
         assert [entry.kind for entry in report.swapped] == [chain]
-        assert [entry.kind for entry in report.left] == ["batch_norm"]
+        assert [entry.kind for entry in report.left] == ["conv2d", "batch_norm"]
 
 
 def test_a_norm_is_left_where_it_would_split_a_pass():

@@ -19,6 +19,7 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 any_requires_grad = torch._C._any_requires_grad
 dispatch_modes = torch._C._len_torch_dispatch_stack
 in_functorch_transform = torch._C._are_functorch_transforms_active
+log_usage = torch._C._log_api_usage_once  # torchvision calls it inside its blocks, and Dynamo records that
 is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 

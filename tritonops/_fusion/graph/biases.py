@@ -25,6 +25,11 @@ def is_bias(node: object) -> bool:
     return isinstance(node, Node) and _MARK in node.meta
 
 
+def parted_bias(add: Node) -> Node:
+    """The vector that such an add stands for, as the convolution had it."""
+    return add.meta[_MARK]
+
+
 @contextmanager
 def biases_apart(graph: Graph, strides: Strides, is_gpu: Callable[[torch.device], bool]) -> Iterator[None]:
     """Each bias that no op has taken goes back into its convolution."""
@@ -37,7 +42,7 @@ def biases_apart(graph: Graph, strides: Strides, is_gpu: Callable[[torch.device]
             vector = cast(per_channel(bias, value(convolution).dim()), value(convolution).dtype)  # as autocast does
             with graph.inserting_before(convolution.next):
                 add = emit(derive(aten.add.Tensor, convolution, vector), convolution, made)
-            add.meta[_MARK] = True
+            add.meta[_MARK] = bias
             strides.stands_for(convolution, add)
             for user in users:
                 user.replace_input_with(convolution, add)

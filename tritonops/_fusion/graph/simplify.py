@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
-from ..._compat.dispatch import in_functorch_transform
+from ..._compat.dispatch import in_functorch_transform, log_usage
 from . import calls
 from .calls import argument, name_of
 from .derived import NOTE, hand_over
@@ -67,7 +67,7 @@ def _pass_operands_by_position(node: Node) -> None:
 
 def _is_leftover(node: Node) -> bool:
     """A question that Dynamo has answered, such as `x.is_cuda`, or an empty call, by which a module learns a dtype."""
-    if node.target in (getattr, in_functorch_transform):
+    if node.target in (getattr, in_functorch_transform, log_usage):
         return True
     if not is_tensor(node) or not name_of(node) or not any(type(n) is int and n == 0 for n in value(node).shape):
         return False

@@ -42,7 +42,7 @@ def _can_run_last(match: Match) -> bool:
 
 def _reads_the_same(match: Match, memory: Memory) -> bool:
     """Whether each member read what the one before it computed, and the op finds its operands as they were read."""
-    if memory.has_opaque_node(min(match.members), match.last):
+    if memory.has_opaque_node(min(match.members), max(match.members)):
         return False
     for member in match.members:
         if memory.effects[member].is_opaque:

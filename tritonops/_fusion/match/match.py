@@ -1,4 +1,4 @@
-"""A match is a group of nodes that one op could replace: a norm or a pool, with steps before and after it."""
+"""A match is a group of nodes that one op could replace: a norm, a pool or a layer, with the steps around it."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from ..._core.fused import AFTER, BEFORE
 from ..._integration.operator import OPERATORS
 from ..._runtime.planning import Arguments
+from ..graph.calls import LAYERS
 from ..graph.derived import derive, parts
 from ..graph.metadata import Derived, Operand, is_number, results, unfit, value
 
 # In the order in which the kernels apply them, going outwards from the op.
-_PROLOGUE = ("pre_activation", "pre_add_bias", "pre_add", "pre_mul", "pre_var", "pre_mean", "pre_bias")
-_EPILOGUE = ("weight", "bias", "post_scale", "post_mul", "post_add", "activation")
+_PROLOGUE, _EPILOGUE = BEFORE[::-1], ("weight", "bias", *AFTER)
 
 
 class Declined(Exception):
@@ -40,6 +41,7 @@ class Match:
     extras: tuple[Node, ...] = ()  # the members that the op's further results stand for
     view: Callable[[Operand], Operand] | None = None  # from the op's result to the shape of `last`
     inner: Node | None = None  # the member that the result stands for, where `out` is only a part of `last`
+    extra_view: Callable[[Operand], Operand] | None = None  # from a further result to the shape and dtype of its extra
 
     @classmethod
     def of(cls, op: str, arguments: Arguments, anchor: Node, members: Iterable[Node] = ()) -> Match:
@@ -82,6 +84,8 @@ class Match:
     @property
     def stream_dtype(self) -> torch.dtype:
         """That of the tensor that is normalized or pooled. A norm rounds the sum of its prologue to it."""
+        if self.op in LAYERS:  # autocast may multiply in another dtype than the input's
+            return value(self.anchor).dtype
         other = self.arguments.get("pre_add") if "return_sum" in self.arguments else None
         return value(self.input).dtype if other is None else torch.result_type(value(self.input), value(other))
 
@@ -152,6 +156,7 @@ class Match:
         call = self.call(out_dtype=self.arguments.get("out_dtype") if follows_autocast and is_uniform else dtypes[0])
         count = len(self.replaced)
         made: list[Operand] = [derive(operator.getitem, call, i) for i in range(count)] if self.extras else [call]
+        made[1:] = map(self.extra_view, made[1:]) if self.extra_view else made[1:]
         for result, dtype in zip(made, dtypes, strict=True):
             if results(result)[0].dtype != dtype:
                 raise Declined(f"torch gives {dtype} here, and the kernels {results(result)[0].dtype}")

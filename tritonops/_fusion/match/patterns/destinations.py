@@ -68,11 +68,11 @@ def placed(match: Match) -> Iterator[Placed]:
     for user in y.users:
         if name_of(user) == "cat" and y in _largest_pieces(user):
             pad = calls.sole_user(user)
-            if pad is not None and (padding := _padding(pad, user)) and (hole := _in_cat(match, user, *padding)):
+            if pad is not None and (padding := padding_of(pad, user)) and (hole := _in_cat(match, user, *padding)):
                 yield _placed(match, hole, user, pad)
             if hole := _in_cat(match, user, {}, 0):
                 yield _placed(match, hole, user)
-        elif (padding := _padding(user, y)) and padding[0] and (hole := _in_pad(match, user, *padding)):
+        elif (padding := padding_of(user, y)) and padding[0] and (hole := _in_pad(match, user, *padding)):
             yield _placed(match, hole, user)
 
 
@@ -94,7 +94,7 @@ def _placed(match: Match, hole: _Hole, *joins: Node) -> Placed:
     )  # fmt: skip
 
 
-def _padding(node: Node, source: Node) -> tuple[Margins, float] | None:
+def padding_of(node: Node, source: Node) -> tuple[Margins, float] | None:
     """Of a `pad` that only adds a constant around `source`."""
     if name_of(node) != "pad" or argument(node, 0) is not source or not is_float_tensor(node):
         return None

@@ -14,7 +14,7 @@ from ...._integration.operator import OPERATORS
 from ...._runtime.planning import Arguments
 from ...graph import calls
 from ...graph.derived import aten
-from ...graph.metadata import is_float_tensor, is_tensor
+from ...graph.metadata import is_float_tensor, is_number, is_tensor
 from .. import operands
 from ..match import Declined, Match
 from ..rules import OWN_CALL, Stage, finds, grows
@@ -65,6 +65,24 @@ def own_call(node: Node) -> Match | None:
         return None
     members, total = frozenset({node, *taken.values()}), (taken[1],) if 1 in taken else ()
     return Match(op, arguments | {"return_sum": bool(total)}, node, taken[0], members, (op,), total)
+
+
+def call_of(node: Node | None, op: str) -> Match | None:
+    """For a pattern that takes in another op: its call at this node, whether torch's or ours, if it has one result."""
+    if node is None or (calls.own_op(node) or calls.name_of(node)) != op or not is_float_tensor(node):
+        return None
+    try:
+        return own_call(node) if calls.own_op(node) else torch_call(node)
+    except Declined:
+        return None
+
+
+def inference_batch_norm(node: Node | None) -> Match | None:
+    """With no steps in front of it. Our own may have some behind it."""
+    norm = call_of(node, "batch_norm")
+    if norm is None or norm.arguments["training"] is not False or not is_number(norm.arguments["eps"]):
+        return None
+    return norm if is_float_tensor(norm.input) and not norm.has_prologue else None
 
 
 @finds("native_layer_norm", "native_group_norm", "_native_batch_norm_legit_no_training")

@@ -1,4 +1,4 @@
-"""The steps behind a norm or a pool that its op can do before it stores."""
+"""The steps behind a norm, a pool or a layer that its op can do before it stores."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from ...graph import calls
+from ...graph.biases import is_bias, parted_bias
 from ...graph.calls import argument, name_of
 from ...graph.derived import zero
 from ...graph.metadata import equals, is_float_tensor, is_number, same_shape, same_sizes, value
@@ -43,6 +44,8 @@ def _extended(match: Match) -> Match | None:
     if user is None:
         return _swish(match)
     if argument(user, 0) is y:
+        if is_bias(user):
+            return match.after(user, None, bias=parted_bias(user))
         if name_of(user) == "contiguous" or calls.converted(user):
             return match.after(user, None)
         if match.takes("activation") and (activation := calls.activation(user)) is not None:
