@@ -191,6 +191,18 @@ def test_the_stride_of_a_batch_of_one_decides_a_group_norms_layout(fused):
     assert fused(function, randn(1, 6, 4)) == ["group_norm"]
 
 
+def test_a_pool_follows_the_format_that_torch_sees_in_its_input():
+    """Behind such a view, a batch of one is channels-last by `is_contiguous` but not by its strides."""
+
+    def function(x):
+        return F.pad(F.adaptive_avg_pool2d(x.flatten(2).view(x.shape), 1), (1, 1)), F.max_pool2d(x.view_as(x), 2)
+
+    run, kinds = rewritten(function, x := randn(1, 4, 4, 6))
+    for image in (x, channels_last(x)):
+        assert [y.stride() for y in run(image)] == [y.stride() for y in function(image)]
+    assert len(kinds) == 2
+
+
 def test_inputs_may_change_their_layout_together():
     def function(x, r, k):
         return F.conv2d(torch.cat([F.group_norm(F.instance_norm(x), 2), x, r]), k)

@@ -20,12 +20,24 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from ..._core.geometry import dense_strides
+from ..._core.symbolic import known
 from . import layouts
 from .calls import name_of
-from .derived import aten, derive, emit, hand_over, permuted
+from .derived import aten, cast, derive, emit, hand_over, permuted, size
 from .layouts import Trial
 from .memory import Memory
-from .metadata import Operand, example_order, example_sizes, example_strides, is_tensor, results, same_shape, value
+from .metadata import (
+    Operand,
+    example_order,
+    example_sizes,
+    example_strides,
+    is_float_tensor,
+    is_tensor,
+    results,
+    same_shape,
+    same_sizes,
+    value,
+)
 from .probe import Spec, describe
 
 _MOST_MODELS = 200  # earlier tensors that are tried as a model
@@ -35,7 +47,7 @@ class _Way(NamedTuple):
     """To lay out a tensor. With no model, it gets the order of dims that it had in the example."""
 
     model: Node | None = None  # may be the tensor itself, which then needs no copy
-    by_format: bool = False  # take from the model only whether it is channels-last
+    by_format: bool = False  # take from the model only whether it is channels-last. It may then be larger
 
 
 class Strides:
@@ -125,9 +137,10 @@ class Strides:
         way = self._best_way(node, trials)
         if way == _Way(node):
             return
+        laid_out = _dense_in(self._order(node), node) if way.model is None else _like(way.model, node, way.by_format)
         made: dict[Operand, Node] = {}
         with self._graph.inserting_before(user):
-            copy = emit(_dense_in(self._order(node), node) if way.model is None else _like(way, node), node, made)
+            copy = emit(laid_out, node, made)
         hand_over(node, copy)
         for trial, new in itertools.product(trials, made.values()):
             layouts.replay(new, trial)
@@ -163,9 +176,9 @@ class Strides:
 
     def _ways(self, node: Node) -> Iterator[_Way]:
         """The cheapest first."""
-        models = [x for x in itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS) if same_shape(x, node)]
-        yield from (_Way(node), _Way(), *map(_Way, models))
-        yield from (_Way(model, by_format=True) for model in models)
+        earlier = list(itertools.islice(layouts.earlier_tensors(node), _MOST_MODELS))
+        yield from (_Way(node), _Way(), *(_Way(x) for x in earlier if same_shape(x, node)))
+        yield from (_Way(x, by_format=True) for x in earlier if is_float_tensor(x) and _covers(x, node))
 
     def _score(self, way: _Way, node: Node, trials: list[Trial]) -> list[bool]:
         """For each trial, whether the elements would lie as they should; then, whether all strides would be the same.
@@ -178,7 +191,7 @@ class Strides:
             if not isinstance(wanted, Spec) or not isinstance(found, Spec):
                 return [False]
             if way.by_format:
-                found = layouts.by_format(found, found)
+                found = layouts.by_format(found._replace(shape=wanted.shape), wanted)
             elif way.model is not node:
                 found = layouts.dense(found, self._order(node) if way.model is None else layouts.order_of(found))
             placed.append(
@@ -217,11 +230,20 @@ def is_dense(node: Node) -> bool:
     return all(n == 1 or stride == dense for n, stride, dense in pairs)
 
 
-def _like(way: _Way, node: Node) -> Operand:
+def _covers(model: Node, node: Node) -> bool:
+    sizes, wanted = value(model).shape, value(node).shape
+    return len(sizes) == len(wanted) and all(known(n >= least) for n, least in zip(sizes, wanted, strict=True))
+
+
+def _like(model: Operand, node: Node, by_format: bool) -> Operand:
     """A copy of `node`, laid out by a model."""
-    empty = derive(aten.empty_like.default, way.model, dtype=value(node).dtype)
+    if not by_format:
+        return derive(aten.copy_.default, derive(aten.empty_like.default, model, dtype=value(node).dtype), node)
+    for d, n in enumerate(value(node).shape):
+        if not same_sizes([n], [value(model).shape[d]]):
+            model = derive(aten.narrow.default, model, d, 0, size(node, d))
     # No call allocates by another tensor's memory format alone, but `cat` gives its result that.
-    return derive(aten.copy_.default, derive(aten.cat.default, [empty]) if way.by_format else empty, node)
+    return derive(aten.copy_.default, cast(derive(aten.cat.default, [model]), value(node).dtype), node)
 
 
 def _dense_in(order: list[int], node: Node) -> Operand:
