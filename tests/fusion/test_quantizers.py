@@ -156,6 +156,7 @@ REFUSED = {
     "clamp(1e+20)": lambda y: over(y, peaks(y).clamp(max=1e20) / 448),
     "clamp(-447, 447)": lambda y: ((y / (s := peaks(y) / 448)).clamp(-447, 447).to(E4M3), s),
     "div(): the op's quotient": lambda y: over(y, peaks(y) / 447),
+    "mul(nan)": lambda y: over(y, peaks(y) * math.nan),
     "round()": lambda y: ((y / (s := peaks(y) / 448)).round().to(E4M3), s),
     "to(torch.int8): it truncates": lambda y: by_rows(y, torch.int8, 127),
     "to(torch.bfloat16)": lambda y: over(y, (peaks(y) / 448).to(BF16)),
@@ -170,6 +171,15 @@ def test_any_other_step_is_left_and_named(step):
     report = check_extremes(REFUSED[step])
     assert [entry.outcome for entry in report.swapped] == ["rms_norm"]
     assert [(entry.kind, entry.outcome[: len(step)]) for entry in report.left] == [("quantization", step)]
+
+
+def test_a_floor_that_is_changed_through_a_view_is_left():
+    def quantize(y):
+        floor = torch.tensor(1e-8, device=y.device)
+        floor.view(1).mul_(1e4)
+        return over(y, torch.maximum(peaks(y), floor) / 448)
+
+    assert [entry.outcome for entry in check_extremes(quantize).swapped] == ["rms_norm"]
 
 
 def test_scales_in_float16_are_left_since_small_ones_lose_digits():

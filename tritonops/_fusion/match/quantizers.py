@@ -146,13 +146,6 @@ def _refusal(node: Node, why: str = "the op has no such step, or not with these 
     return Refused(node, "quantization", f"{name_of(node) or node.name}({', '.join(numbers)}): {why}")
 
 
-def _number(item: Any) -> float:
-    """A constant, or a tensor that the graph makes of one. NaN for anything else."""
-    if name_of(item) == "tensor" and _is_scalar(item) and is_number(item.args[0]):
-        return _rounded(float(value(item.args[0])), value(item).dtype)
-    return float(value(item)) if is_number(item) else math.nan
-
-
 def _rounded(number: float, dtype: torch.dtype) -> float:
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
@@ -164,7 +157,7 @@ def _spelled(node: Node) -> tuple[Any, ...]:
         return "rounded_up_exponent", x
     if not is_tensor(x):
         return () if node.kwargs else (name, *node.args)
-    if name in calls.CASTS:
+    if name_of(node) in calls.CASTS:
         return ("to", x, dtype) if value(x).device == value(node).device else ()
     if name == "full_like":
         return name, x, argument(node, 1, "fill_value"), dtype
@@ -239,12 +232,12 @@ class _Reader:
                     raise _refusal(node)
 
     def _is_beyond_top(self, bound: Any, sign: int) -> bool:
-        return bound is None or sign * _number(self._source(bound)) >= self._top
+        return bound is None or sign * self._number(bound) >= self._top
 
     def _product(self, item: Any) -> _Product:
         """Of a step's operand."""
         node = self._source(item)
-        if not math.isnan(number := _number(node)):
+        if not math.isnan(number := self._number(node)) or not isinstance(node, Node):
             return _Product(number, {})
         if node is self._y:
             return _Product(1, {node: 1})
@@ -264,7 +257,7 @@ class _Reader:
             case ("reciprocal", a):
                 return self._times(node, _Product(1, {}), self._product(a).inverse())
             case ("clamp", a, floor, None):
-                return self._floored(node, self._product(a), _number(self._source(floor)))
+                return self._floored(node, self._product(a), self._number(floor))
             case ("exp2" | "pow", *_):
                 return self._rounded_up(node)
             case ("where", *_):
@@ -307,7 +300,7 @@ class _Reader:
 
     def _nvfp4(self, node: Node, clamped: Node) -> _Product:
         match self._step(clamped):
-            case ("clamp", x, low, high) if (_number(low), _number(high)) == (LEAST_NVFP4_SCALE, TOPS[E4M3]):
+            case ("clamp", x, low, high) if (self._number(low), self._number(high)) == (LEAST_NVFP4_SCALE, TOPS[E4M3]):
                 product = self._product(x)
                 outer: dict[Any, int] = {
                     base: power for base, power in product.powers.items() if isinstance(base, Node)
@@ -330,12 +323,19 @@ class _Reader:
             operand.append(self._source(item))
             return operand[-1] is operand[0] and is_tensor(item) and value(item).dtype == torch.float32
         if not isinstance(pattern, tuple):
-            return item is pattern or _number(self._source(item)) == pattern
+            return item is pattern or self._number(item) == pattern
         if not is_tensor(item):
             return False
         name, *operands = self._step(self._source(item)) or (None,)
         is_alike = name == pattern[0] and len(operands) == len(pattern) - 1
         return is_alike and all(self._fits(x, part, operand) for x, part in zip(operands, pattern[1:], strict=True))
+
+    def _number(self, item: Any) -> float:
+        """A constant, or a tensor that the graph makes of one. NaN for anything else."""
+        if name_of(item := self._source(item)) == "tensor" and _is_scalar(item) and is_number(item.args[0]):
+            self._members.add(item)  # so that a write to it counts against the match
+            return _rounded(float(value(item.args[0])), value(item).dtype)
+        return float(value(item)) if is_number(item) else math.nan
 
     def _source(self, item: Any) -> Any:
         """Before any steps that keep its values."""
