@@ -163,6 +163,12 @@ def test_only_what_memory_limits_is_taken(layer, shape, is_taken):
 def test_depthwise_layers_are_taken():
     assert taken(*unit(240, 240, 5, groups=240), shape=(32, 240, 28, 28)) == [CBR]
     assert taken(*unit(240, 240, 13, groups=240), shape=(32, 240, 28, 28)) == []
+    assert taken(*unit(240, 240, 3, groups=240, dilation=2), shape=(32, 240, 28, 28)) == []
+
+
+def test_groups_must_be_wide():
+    assert taken(*unit(128, 128, groups=2), shape=(32, 128, 28, 28)) == [CBR]
+    assert taken(*unit(128, 128, groups=16), shape=(32, 128, 28, 28)) == []
 
 
 def test_a_pass_must_be_saved():

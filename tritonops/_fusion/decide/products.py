@@ -33,6 +33,7 @@ _LAUNCH = 1.75  # us, between two kernels of a CUDA graph and until the second o
 _WAIT = 0.35 / 64  # us for each element of a product's depth: a program waits for memory once in a step
 _EPILOGUE = 20  # instructions for each result: a batch norm, a smooth activation, a sum and the store
 _TWO_TILES = 256  # columns. Each tile of them applies the prologue anew
+_LEAST_GROUP = 32  # channels. A narrower group uses too little of each cache line that it loads
 _REDUCTIONS = ("mean", "norm", "adaptive_avg_pool2d")
 _NORMS = ("batch_norm", "excitation", "global_response_norm", "mean", "norm")  # as a match's steps name them
 
@@ -152,10 +153,11 @@ def _our_time(match: Match, target: Target, rates: _Rates) -> _Time | None:
     fixed = _LAUNCH * len(request.schedule(problem.heuristic(target)).launches)
     if isinstance(problem, Depthwise):
         limits.append(result.numel * (taps / _OF_ARITHMETIC + _EPILOGUE) / rates.instructions)
-        return _Time(fixed, max(limits)) if problem.vector == result.vector else None
+        return _Time(fixed, max(limits)) if problem.vector == result.vector and problem.shares_inputs else None
     assert isinstance(problem, Product)
     shape = problem.shape(target)
-    if not shape.vectorized or shape.cols % result.vector:
+    is_in_slivers = match.arguments.get("groups", 1) != 1 and request.given["weight"].shape[1] < _LEAST_GROUP
+    if not shape.vectorized or shape.cols % result.vector or is_in_slivers:
         return None
     tile = tiles.heuristic(shape, target)
     # Each tile reads both factors through L2. Larger tiles than 128 x 64 read less, but run alone and hide no latency.

@@ -274,20 +274,22 @@ class Depthwise:
     def flops(self) -> int:
         return self.convolution.flops
 
+    @property
+    def shares_inputs(self) -> bool:
+        """Whether neighbouring windows overlap, so that a thread can spend a load on several outputs."""
+        return all(map(_overlaps, (self.convolution.height, self.convolution.width)))
+
     def sizes(self) -> Sizes:
         return self.tuning_sizes
 
     def heuristic(self, target: Target) -> Config:
-        height, width, views = self.convolution.height, self.convolution.width, self.convolution.views
-        if (
-            self._is_planar
-            or self._compute == torch.float64
-            or (self._taps <= 9 and views.keys().isdisjoint(_BY_NORMS))
-        ):
+        height, width = self.convolution.height, self.convolution.width
+        is_at_copy_speed = self._taps <= 9 and self.convolution.views.keys().isdisjoint(_BY_NORMS)
+        if is_at_copy_speed or self._is_planar or self._compute == torch.float64 or not self.shares_inputs:
             return self._narrow(target)
-        if self._is_small(target):
-            return self._in_spans(self._config(1, 2, 2, packed=False))
         cols = 7 if width.outputs % 7 == 0 else 4
+        if self._is_small(target):
+            return self._in_spans(self._config(1, 2, cols, packed=False))
         if self._taps > 25:  # so many that a launch to pack them costs less than loading them as they lie
             return self._config(2, 4, cols)
         # The larger a thread's block, the fewer neighbours load and convert each of its inputs too.
@@ -430,9 +432,13 @@ class Depthwise:
         )
 
 
+def _overlaps(side: Side) -> bool:
+    return side.dilation == 1 and side.stride <= side.taps
+
+
 def _shared(side: Side, block: int) -> int:
     """Outputs are worth taking together only where their windows overlap."""
-    return min(block, ceil_pow2(side.outputs)) if side.dilation == 1 and side.stride <= side.taps else 1
+    return min(block, ceil_pow2(side.outputs)) if _overlaps(side) else 1
 
 
 def _inputs(side: Side, block: int) -> int:
