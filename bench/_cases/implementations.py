@@ -16,17 +16,19 @@ from torch import Tensor
 from triton import knobs
 
 import tritonops
+from tritonops._compat.inductor import freezing
 from tritonops._integration.operator import OPERATORS
 from tritonops._runtime.planning import Arguments
 from tritonops._tuning.workloads import TensorSpec, Workload
 
-from .._results.records import COMPILE, EAGER, FLAGGEMS, LABELS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED
+from .._results.records import COMPILE, EAGER, FLAGGEMS, FREEZING, LABELS, LIGER, MAX_AUTOTUNE, OURS, RIVALS, UNTUNED
 from . import servers
 from .eager import Formula, NotApplicable, formula
 
 # Without Inductor's own CUDA graphs, because everything here is replayed from one.
-COMPILE_MODES = {COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
+COMPILE_MODES = {COMPILE: "default", **dict.fromkeys((MAX_AUTOTUNE, FREEZING), "max-autotune-no-cudagraphs")}
 PACKAGES = {LIGER: "liger_kernel", FLAGGEMS: "flag_gems"}
+_PARAMETERS = ("weight", "bias", "norm_mean", "norm_var", "norm_weight", "norm_bias")
 
 # FlagGems' name for what it puts in place of each op.
 _GEMS = {op: op for op in ("layer_norm", "rms_norm", "group_norm", "batch_norm", "avg_pool2d", "softmax")}
@@ -38,6 +40,12 @@ def installed() -> list[str]:
     return [name for name in RIVALS if name not in packages or importlib.util.find_spec(packages[name])]
 
 
+def has_a_norm(workload: Workload) -> bool:
+    """Whether it is a layer that takes in a norm or a pool."""
+    is_layer = workload.op in ("linear", "conv2d")
+    return is_layer and any(name.startswith(("norm_", "pre_", "return_")) for name in workload.args)
+
+
 def build(name: str, workload: Workload) -> Formula:
     """To be called inside `active`. Raises `NotApplicable` for an op that the rival does not have."""
     if name == OURS:
@@ -46,6 +54,8 @@ def build(name: str, workload: Workload) -> Formula:
         return _untuned(workload)
     if name == LIGER:
         return _liger(workload)
+    if name == FREEZING:
+        return _frozen(workload)
     if name in servers.PACKAGES:
         return servers.build(name, workload)
     if name == FLAGGEMS and workload.op not in _GEMS:
@@ -106,6 +116,36 @@ def compiled(function: Formula, mode: str) -> Formula:
 
     fresh = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
     return torch.compile(fresh, mode=mode, fullgraph=True, dynamic=False)
+
+
+class _Layer(torch.nn.Module):
+    """Holds a layer's parameters, since Inductor freezes only those of a module."""
+
+    def __init__(self, function: Formula, parameters: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.function, self.held = function, torch.nn.ParameterDict(parameters).requires_grad_(False)
+
+    def forward(self, **arguments: Any) -> Any:
+        return self.function(**arguments, **dict(self.held.items()))
+
+
+def _frozen(workload: Workload) -> Formula:
+    """It keeps the first call's parameters. Later calls bring copies of them."""
+    if not has_a_norm(workload):
+        raise NotApplicable("freezing concerns only layers with a norm")
+    names = [name for name in workload.args if name in _PARAMETERS]
+    function: Formula | None = None
+
+    def call(**arguments: Any) -> Any:
+        nonlocal function
+        parameters = {name: arguments.pop(name) for name in names}
+        if function is not None:
+            return function(**arguments)
+        function = compiled(_Layer(formula(workload.op, workload.args), parameters), COMPILE_MODES[FREEZING])
+        with freezing():
+            return function(**arguments)
+
+    return call
 
 
 def _untuned(workload: Workload) -> Formula:

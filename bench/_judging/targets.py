@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 from tritonops._integration.definition import Family
 
-from .._results.records import COMPILE, COPY, EAGER, MAX_AUTOTUNE, OURS, UNTUNED, Case, Results
+from .._results.records import COMPILE, COPY, EAGER, FREEZING, MAX_AUTOTUNE, OURS, UNTUNED, Case, Results
 
 LARGE_BYTES = 64_000_000
 TINY_BYTES = 1_000_000
@@ -161,6 +161,13 @@ LAYERS = (
     Target("matmul, linear: speed-up over eager (cuBLAS)", _families("matrix products"), over_eager, 0.85),
     Target("Dense conv2d: speed-up over eager (cuDNN)", _families("dense convolution"), over_eager, 0.8),
     Target("Depthwise conv2d: speed-up over eager (cuDNN)", _families("depthwise convolution"), over_eager, 1),
+    Target(
+        "Layers with a norm: speed-up over the best torch.compile",
+        lambda case: case.time(FREEZING) is not None,
+        lambda case: speed_up(case, COMPILE, MAX_AUTOTUNE, FREEZING),
+        1,
+        every_case=True,
+    ),
 )
 
 

@@ -10,8 +10,8 @@ from tritonops._integration.definition import Family
 
 # The names under which a case's measurements are stored.
 OURS, UNTUNED, COPY = "tritonops", "untuned", "copy"
-RIVALS = ("eager", "compile", "max-autotune", "liger", "flaggems", "vllm", "flashinfer")
-EAGER, COMPILE, MAX_AUTOTUNE, LIGER, FLAGGEMS, VLLM, FLASHINFER = RIVALS
+RIVALS = ("eager", "compile", "max-autotune", "freezing", "liger", "flaggems", "vllm", "flashinfer")
+EAGER, COMPILE, MAX_AUTOTUNE, FREEZING, LIGER, FLAGGEMS, VLLM, FLASHINFER = RIVALS
 LABELS = {
     OURS: "tritonops",
     UNTUNED: "tritonops, untuned",
@@ -19,6 +19,7 @@ LABELS = {
     EAGER: "eager PyTorch",
     COMPILE: "torch.compile",
     MAX_AUTOTUNE: "torch.compile, max-autotune",
+    FREEZING: "torch.compile, freezing",
     LIGER: "Liger",
     FLAGGEMS: "FlagGems",
     VLLM: "vLLM",

@@ -21,7 +21,7 @@ import triton
 from tritonops._tuning.worker import WorkerError
 from tritonops._tuning.workloads import Workload
 
-from .._cases.implementations import COMPILE_MODES
+from .._cases.implementations import COMPILE_MODES, has_a_norm
 from .._cases.jobs import OUT_OF_BUDGET, OUT_OF_MEMORY, Job
 from .._results.records import COPY, MAX_AUTOTUNE, OURS, UNTUNED, Case, Measurement, Plan
 from .meter import Meter
@@ -106,8 +106,9 @@ def _make_first_calls(prepared: _Prepared, limits: _Limits) -> None:
             rivals = ()
         else:
             rivals = (UNTUNED, *rivals) if plan.config != plan.untuned_config else rivals
+        is_plain_product = case.family in ("matrix products", "dense convolution") and not has_a_norm(workload)
         for name in rivals:
-            if name == MAX_AUTOTUNE and (case.sweep or case.family in ("matrix products", "dense convolution")):
+            if name == MAX_AUTOTUNE and (case.sweep or is_plain_product):
                 calls[name] = Measurement("not applicable", "left out where no target refers to it")
             elif name in COMPILE_MODES:
                 calls[name] = _compile(station, workload, name, limits)

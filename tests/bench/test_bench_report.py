@@ -121,7 +121,9 @@ def test_some_ops_have_targets_of_their_own():
 
 def test_the_layers_have_targets_of_their_own():
     dense = case("dense", family="dense convolution", tritonops=10, eager=9)
-    assert verdicts(dense, among=targets.LAYERS) == ["not measured", "not measured", (0.9, "met"), "not measured"]
+    assert verdicts(dense, among=targets.LAYERS) == [*["not measured"] * 2, (0.9, "met"), *["not measured"] * 2]
+    frozen = case("a", tritonops=10, compile=20, freezing=8)
+    assert verdicts(frozen, among=targets.LAYERS)[-1] == (0.8, "missed")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

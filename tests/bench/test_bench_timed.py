@@ -195,6 +195,23 @@ def test_both_compile_modes_run(tmp_path):
     assert case.time("compile") and case.time("max-autotune"), case.measurements
 
 
+def test_freezing_makes_constants_of_a_layers_parameters(monkeypatch):
+    inputs, compile = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: compile(f, backend=lambda graph, given: inputs.append(len(given)) or graph)
+    )
+    args = {"weight": {"shape": [8, 4, 1, 1]}, "norm_mean": {"shape": [8]}, "norm_var": {"shape": [8]}, "norm_eps": 0.1}
+    image = {"shape": [2, 4, 3, 3], "dtype": "float32"}
+    workload = parse({"name": "a", "op": "conv2d", "input": image, "args": args})
+    frozen, arguments = implementations.build("freezing", workload), workload.arguments(torch.device("cpu"))
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(frozen(**arguments), implementations.build("eager", workload)(**arguments))
+    assert inputs == [1]
+    with pytest.raises(NotApplicable, match="layers with a norm"):
+        implementations.build("freezing", job("a").workload)
+
+
 def test_compiling_afresh_never_meets_the_recompile_limit(monkeypatch):
     graphs, compile = [], torch.compile
     monkeypatch.setattr(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -32,3 +33,10 @@ def inductor_benchmarker() -> Any:
     from torch._inductor.runtime.benchmarking import benchmarker  # too slow to import up front
 
     return benchmarker
+
+
+def freezing() -> AbstractContextManager[object]:
+    """Makes the parameters of modules constants of the graphs compiled in it. As a compile option, it does not."""
+    from torch._inductor import config  # too slow to import up front
+
+    return config.patch(freezing=True)
