@@ -127,8 +127,8 @@ def _layer(product: Formula, channel_dim: int) -> Formula:
         if norm_mean is not None and norm_var is not None and y.dim() + channel_dim == 1:
             y = F.batch_norm(y, *norm, eps=norm_eps)
         else:
-            vectors = (None if v is None else v.reshape(v.shape + (1,) * (-1 - channel_dim)) for v in norm)
-            y = _standardize(y, *vectors, eps=norm_eps)  # type: ignore[misc]
+            mean, var, weight, bias = (v if v is None else v.reshape(v.shape + (1,) * (-1 - channel_dim)) for v in norm)
+            y = _standardize(y, mean, var, weight, bias, norm_eps)
         y = _activate(_affine(y, None, post_add), activation, out)
         if out is None and out_dtype is not None:
             y = y.to(out_dtype)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -129,7 +129,7 @@ def _suits(match: Match, neighbours: Neighbours) -> bool:
 def _request(match: Match, target: Target) -> Request:
     """The op's call at the example's sizes. Under autocast, its factors are cast before it runs."""
 
-    def example(item: object) -> object:
+    def example(item: Any) -> Any:
         if not is_tensor(item):
             return item
         dtype = match.stream_dtype if item in (match.input, match.arguments["weight"]) else value(item).dtype

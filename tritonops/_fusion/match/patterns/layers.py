@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ...._core.fused import AFTER
 from ...graph import calls
-from ...graph.biases import is_bias
+from ...graph.biases import is_bias, parted_bias
 from ...graph.calls import name_of, sole_user
 from ...graph.derived import aten, cast, derive, per_channel, permuted
 from ...graph.metadata import Operand, accumulating, is_float_tensor, same_shape, same_sizes, value
@@ -111,8 +111,8 @@ def batch_norm_behind(layer: Match) -> Iterator[Match]:
         return
     if any(layer.arguments.get(name) is not None for name in (*_NORM.values(), *AFTER)):
         return
-    if is_bias(sole_user(layer.last)):
-        layer = next(epilogues(layer), layer)
+    if (add := sole_user(layer.last)) is not None and is_bias(add):
+        layer = layer.after(add, None, bias=parted_bias(add))
     norm = inference_batch_norm(sole_user(layer.last))
     if norm is None or norm.input is not layer.last:
         return
