@@ -125,6 +125,19 @@ def test_a_patched_model_is_fused_alike():
     assert [entry.kind for entry in report.swapped] == [f"{CBR} + mean"]
 
 
+def test_a_response_norm_in_float32_is_fused(fused):
+    """As autocast runs it."""
+
+    def function(x, k, w):
+        y = F.conv2d(x, k)
+        g = torch.linalg.vector_norm(y, 2, (2, 3), True, dtype=torch.float32)
+        return (y + w * (y * (g / (g.mean(1, keepdim=True) + 1e-6))) + w).to(HALF)
+
+    args = randn(2, 4, 3, 3, dtype=HALF), randn(4, 4, 1, 1, dtype=HALF), randn(4, 1, 1)
+    assert fused(function, *args) == ["global_response_norm"]
+    assert fused(function, *args, layers=True) == ["conv2d + norm"]
+
+
 def test_replacing_all_takes_no_product(fused):
     function = lambda x, k, v: normed(F.conv2d(x, k), v)  # noqa: E731
     assert fused(function, randn(2, 4, 4, 4), randn(4, 4, 1, 1), randn(4), replace="all") == ["batch_norm"]

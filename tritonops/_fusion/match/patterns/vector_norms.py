@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from ...._ops.checks import holds
 from ...graph import calls
 from ...graph.calls import argument, name_of, other_operand, sole_user
 from ...graph.derived import aten, derive
@@ -20,9 +21,10 @@ def by_vector_norm(norm: Node) -> Match | None:
     x, p, dims = argument(norm, 0), argument(norm, 1, "p", "ord", default=2), calls.dims(norm, 2)
     if not is_float_tensor(x) or not is_number(p) or dims is None or argument(norm, 3, "keepdim") is not True:
         return None
-    if value(norm).dtype != value(x).dtype:
-        return None
-    return _normalize(norm, p, dims) or (_global_response_norm(norm, dims) if equals(p, 2) else None)
+    match = _normalize(norm, p, dims) if value(norm).dtype == value(x).dtype else None
+    if match is None and equals(p, 2) and holds(value(norm).dtype, value(x).dtype):  # autocast widens a norm
+        return _global_response_norm(norm, dims)
+    return match
 
 
 def _normalize(norm: Node, p: float | Node, dims: list[int]) -> Match | None:
