@@ -45,6 +45,7 @@ from ._ops.pool.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 from ._patch.walk import patch, unpatch
 from ._runtime.invariance import batch_invariant
 from ._tuning.blocks import record, tuning
+from ._tuning.warming import warm_up
 
 _onnx.register()
 _inductor_state.register()
@@ -106,4 +107,5 @@ __all__ = [
     "standardize",
     "tuning",
     "unpatch",
+    "warm_up",
 ]

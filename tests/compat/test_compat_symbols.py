@@ -7,7 +7,6 @@ from tritonops._core import symbolic
 def test_a_branch_on_a_size_is_seen_and_a_question_about_it_is_not():
     symbols = Symbols()
     n = symbols.new(example=1, least=1, most=100)
-    conditions = symbols.watch()
     assert symbolic.known(n <= 100) and not symbolic.known(n == 1) and example_of(3 * n) == 3
-    assert symbolic.common_factor(8, 12 * n) == 4 and conditions() == []
-    assert n < 50 and conditions() == [expression_of(n) < 50]
+    assert symbolic.common_factor(8, 12 * n) == 4 and symbols.conditions() == []
+    assert n < 50 and symbols.conditions() == [expression_of(n) < 50]

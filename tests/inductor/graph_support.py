@@ -9,7 +9,8 @@ from support import DEVICE
 
 from tritonops._compat.flat import Placement, SizeRange
 from tritonops._core.target import INTERPRETING, target_of
-from tritonops._inductor.planning import GraphCall
+from tritonops._inductor.entry import _POINTERS
+from tritonops._inductor.graph_call import GraphCall
 from tritonops._integration.operator import OPERATORS
 
 N = sympy.Symbol("n", integer=True, positive=True)
@@ -51,21 +52,30 @@ def load(kernel, folder):
     return getattr(module, kernel.name)
 
 
+def variant_at(plan, n):
+    return next(each for each in plan.variants if all(condition.subs(N, n) for condition in each.conditions))
+
+
 def runner(plan, folder):
     """Takes the size and the call at that size, and returns the results."""
-    kernels = [load(call.kernel, folder) for call in plan.calls]
+    loaded = {}
 
     def run(n, subject):
         def at(sizes):
             return [int(sympy.sympify(size).subs(N, n)) for size in sizes]
 
-        slots = dict(subject.request().tensors)
-        for slot, buffer in plan.buffers.items():
+        slots, variant = dict(subject.request().tensors), variant_at(plan, n)
+        for slot, buffer in plan.results.items():
             slots[slot] = torch.empty_strided(at(buffer.shape), at(buffer.strides), dtype=buffer.dtype, device=DEVICE)
-        for kernel, call in zip(kernels, plan.calls, strict=True):
+        for call in variant.calls:
+            for name, slot in zip(call.kernel.signature, call.arguments, strict=True):
+                if slot in variant.scratch and slot not in slots:
+                    dtype = next(dtype for dtype, kind in _POINTERS.items() if kind == call.kernel.signature[name])
+                    slots[slot] = torch.empty(at([variant.scratch[slot] / dtype.itemsize]), dtype=dtype, device=DEVICE)
+            kernel = loaded.get(repr(call.kernel)) or loaded.setdefault(repr(call.kernel), load(call.kernel, folder))
             arguments = [slots[each] if isinstance(each, str) else at([each])[0] for each in call.arguments]
             arguments = [a.view(torch.int8) if "float8" in str(getattr(a, "dtype", "")) else a for a in arguments]
             kernel[tuple(at(call.grid))](*arguments, **call.kernel.options)
-        return [slots[slot] for slot in plan.returned]
+        return [slots[slot] for slot in plan.results]
 
     return run

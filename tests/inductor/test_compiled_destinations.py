@@ -136,7 +136,7 @@ VIEWS = {
 # The call, and each destination's dtype (None for the input's) and width.
 CALLS = {
     "out": (lambda x, out: norm(x, out=out), [(None, WIDTH)]),
-    "another dtype": (lambda x, out: norm(x, out=out), [(torch.bfloat16, WIDTH)]),
+    "another dtype": (lambda x, out: norm(x, out=out), [(torch.half, WIDTH)]),
     "in place": (lambda x, y: norm(y, pre_add=x, out=y), [(None, WIDTH)]),
     "residual": (lambda x, r: norm(x, pre_add=r, sum_out=r), [(None, WIDTH)]),
     "both": (lambda x, y, r: norm(x, pre_add=r, sum_out=r, out=y), [(None, WIDTH)] * 2),

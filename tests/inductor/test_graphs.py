@@ -1,6 +1,7 @@
 """Compiled graphs launch the kernels themselves, and follow whatever chooses those."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import warnings
 
 import pytest
 import torch
+import triton
 from cases import FIRST_OF_OP
 from support import DEVICE, assert_close, assert_identical, call, channels_last, listed
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -131,11 +133,67 @@ def test_a_range_of_batches_is_one_graph():
     def function(x):
         return tritonops.layer_norm(x, (256,), weight)
 
-    assert compiled(function, randn(3, 7, 256), dynamic=True)[1] == ["tritonops_norm_resident"]
+    assert compiled(function, randn(3, 7, 256), dynamic=True)[1][0] == "tritonops_norm_resident"
     with torch.compiler.set_stance("fail_on_recompile"):
         for shape in ((2, 2), (16, 5), (7, 301)):
             x = randn(*shape, 256)
             assert_close(torch.compile(function, fullgraph=True, dynamic=True)(x), function(x))
+
+
+@gpu
+@pytest.mark.parametrize("options", [{}, {"triton.autotune_at_compile_time": True}], ids=["branches", "empty grids"])
+def test_a_dynamic_graph_compiles_nothing_later(options, monkeypatch):
+    def function(x):
+        return tritonops.sequence_pool(tritonops.group_norm(x, 2).mT.contiguous(), normalize=True)
+
+    x, fast, kernels = randn(2, 8, 40), torch.compile(function, fullgraph=True, options=options), []
+    torch._dynamo.mark_dynamic(x, (0, 2))
+    fast(x)
+    inputs = [randn(batch, 8, length) + 1 for batch, length in ((2, 3), (300, 16), (3, 1001), (2, 40000))]
+    with torch.compiler.set_stance("fail_on_recompile"), monkeypatch.context() as patch:
+        patch.setattr(triton.knobs.compilation, "listener", lambda **facts: kernels.append(facts["src"].name))
+        results = [fast(x) for x in inputs]
+    assert not kernels
+    for x, got in zip(inputs, results, strict=True):
+        torch.testing.assert_close(got, function(x), atol=2e-3, rtol=0)
+
+
+@gpu
+def test_rows_that_depend_on_data_may_be_none():
+    def function(x, keep):
+        return tritonops.rms_norm(x[keep], (64,))
+
+    x, fast = randn(9, 64), torch.compile(function, fullgraph=True)
+    assert set(compiled(function, x, x[:, 0] > 0)[1]) - {"triton_"} == {"tritonops_norm_resident"}
+    for keep in (x[:, 0] > 0, x[:, 0] > 9):
+        assert_close(fast(x, keep), function(x, keep))
+
+
+REPLICA = """
+import pathlib, sys, torch, triton, tritonops
+saved, kernels = pathlib.Path(sys.argv[1]), []
+triton.knobs.compilation.listener = lambda src, cache_hit, **_: kernels.extend([src.name] * (not cache_hit))
+if saved.exists():
+    torch.compiler.load_cache_artifacts(saved.read_bytes())
+model = torch.compile(lambda x: tritonops.softmax(x, -1), dynamic=True)
+for length in (100, 7, 4096, 70001):
+    x = torch.randn(3, length, device="cuda")
+    torch.testing.assert_close(model(x), x.softmax(-1))
+saved.write_bytes(torch.compiler.save_cache_artifacts()[0])
+print(len(kernels))
+"""
+
+
+@gpu
+def test_a_replica_compiles_no_kernel_of_a_saved_graph(tmp_path):
+    def kernels_compiled(name):
+        caches = {f"{tool}_CACHE_DIR": str(tmp_path / name / tool) for tool in ("TRITON", "TORCHINDUCTOR")}
+        command = [sys.executable, "-c", REPLICA, tmp_path / "artifacts"]
+        run = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+        return int(run.stdout)
+
+    assert kernels_compiled("first") > 1 and kernels_compiled("replica") == 0
 
 
 @pytest.mark.parametrize("backend", ["inductor", "eager"])
@@ -293,3 +351,18 @@ def test_a_package_runs_without_tritonops_at_any_size(tmp_path):
     torch.save([(each, [result.cpu() for result in model(*each)]) for each in calls], tmp_path / "calls.pt")
     served = subprocess.run([sys.executable, "-c", SERVE, tmp_path], capture_output=True, text=True)
     assert served.returncode == 0, served.stderr
+
+
+@gpu
+def test_a_package_pools_any_number_of_packed_sequences(tmp_path):
+    class Packed(torch.nn.Module):
+        def forward(self, tokens, offsets):
+            return tritonops.sequence_pool(tokens, offsets=offsets)
+
+    def inputs(*offsets):
+        return randn(offsets[-1], 64), torch.tensor(offsets, device=DEVICE)
+
+    program = torch.export.export(Packed(), inputs(0, 3, 10, 12), dynamic_shapes=[{0: torch.export.Dim.AUTO}] * 2)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    for each in (inputs(0, 4, 4, 5, 9), inputs(0, 1, 5000), (randn(3, 64), inputs(0)[1])):
+        assert_close(torch._inductor.aoti_load_package(path)(*each), Packed()(*each))

@@ -1,9 +1,17 @@
 """A plan for symbolic sizes is right at every size that it admits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from graph_support import N, graph_call, runner
-from support import assert_results, call, channels_last, poisoned, randn
+from graph_support import N, graph_call, runner, variant_at
+from support import assert_identical, assert_results, call, channels_last, poisoned, randn
+from tuning_support import cache_dir, entry_for  # noqa: F401
+
+import tritonops
+from tritonops._configs import store
+from tritonops._inductor import samples
+from tritonops._inductor.planning import for_graph, for_package
 
 half = torch.half
 
@@ -38,6 +46,8 @@ IMAGES = {
     "ceiling": (lambda n: call("avg_pool2d", image(1, 8, n, 6), 2, ceil_mode=True, count_include_pad=False), 8),
     "padded averages": (lambda n: call("avg_pool2d", randn(1, 2, 4, n), 3, 1, 1), 8),
     "global pooling": (lambda n: call("adaptive_avg_pool2d", randn(2, 3, n, n), 1), 8),
+    "strips": (lambda n: call("adaptive_avg_pool2d", randn(2, 3, 6, n), (3, 1)), 8),
+    "one tall window": (lambda n: call("adaptive_avg_pool2d", randn(2, 3, n, 24), 1), 8),
     "bins": (lambda n: call("adaptive_avg_pool2d", image(1, 8, n, 9), 3), 9),
     "global maximum": (lambda n: call("adaptive_max_pool1d", randn(2, 3, n), 1, True), 16),
     "local response": (lambda n: call("local_response_norm", randn(1, 4, n, 4), 3, region="plane"), 8),
@@ -56,33 +66,84 @@ def check_at(sizes, make, plan, folder):
         assert_results(got, request.call.reference(torch.float64), request.arguments)
 
 
+@pytest.fixture(autouse=True)
+def _few_samples(monkeypatch):
+    monkeypatch.setattr(samples, "_SAMPLES", 12)
+
+
+def source(variant):
+    return "".join(call.kernel.preamble + call.kernel.body for call in variant.calls[:1])
+
+
 @pytest.mark.parametrize("name", BATCHES)
-def test_a_graph_launches_an_eager_calls_kernels_at_any_batch(name, tmp_path):
+def test_a_graph_takes_any_batch(name, tmp_path):
     make, example = BATCHES[name]
-    plan = graph_call(make, example).for_graph()
-    assert all(guard.subs(N, 1000) for guard in plan.guards)
-    assert not all(guard.subs(N, 2**31) for guard in plan.guards), "32-bit offsets need a guard"
+    plan = for_graph(graph_call(make, example))
+    assert not plan.guards and "tl.int64" not in source(variant_at(plan, example))
+    assert "tl.int32" not in source(variant_at(plan, 2**31))
     check_at((1, 2 * example + 1), make, plan, tmp_path)
 
 
 @pytest.mark.parametrize("name", IMAGES)
 def test_a_package_takes_any_image(name, tmp_path):
     make, example = IMAGES[name]
-    plan = graph_call(make, example).for_package()
-    assert not plan.guards and all("tl.int32" not in each.kernel.preamble + each.kernel.body for each in plan.calls[:1])
-    check_at((1, 5, 37), make, plan, tmp_path)
+    plan = for_package(graph_call(make, example))
+    assert not plan.guards and "tl.int32" not in source(variant_at(plan, 2**31))
+    check_at((1, 16, 37), make, plan, tmp_path)
+    check_at((5,), make, replace(plan, variants=plan.variants[-1:]), tmp_path)
 
 
 def test_a_declared_bound_gives_a_package_one_launch_and_narrow_offsets(tmp_path):
     make, example = IMAGES["softmax"]
-    plan = graph_call(make, example, most=300).for_package()
-    [(kernel, _, _)] = plan.calls
-    assert kernel.name == "tritonops_norm_resident" and "tl.int64" not in kernel.body
+    plan = for_package(graph_call(make, example, most=300))
+    assert all(len(each.calls) == 1 and "tl.int64" not in source(each) for each in plan.variants)
     check_at((1, 17, 300), make, plan, tmp_path)
 
 
-def test_a_graph_keeps_the_op_where_the_example_chose_by_the_free_size():
-    assert graph_call(*IMAGES["softmax"]).for_graph() is None
+def test_the_variant_follows_the_size():
+    def launches(n):
+        return [call.kernel.name.removeprefix("tritonops_") for call in variant_at(plan, n).calls]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(samples, "_SAMPLES", 64)
+        plan = for_graph(graph_call(lambda n: call("sequence_pool", randn(2, n, 384, dtype=half)), 16))
+    assert (launches(16), launches(40000)) == (["pool_sequences"], ["pool_sequences", "merge_sequences"])
+
+
+def test_a_graph_follows_the_tuned_table(cache_dir):  # noqa: F811
+    def make(n):
+        return call("layer_norm", randn(n, 2048), (2048,))
+
+    request = make(2).request()
+    split = next(config for config in request.candidates() if config.algorithm == "split")
+    store.add(request.target.name, [entry_for(request, split)])
+    plan = for_graph(graph_call(make, 2))
+    first = [variant_at(plan, n).calls[0].kernel.name for n in (2, 5000)]
+    assert first == ["tritonops_partial_moments", "tritonops_norm_resident"]
+
+
+def test_under_batch_invariance_every_batch_has_the_eager_calls_bits(tmp_path):
+    make, example = BATCHES["split groups"]
+    with tritonops.batch_invariant():
+        run = runner(for_graph(graph_call(make, example)), tmp_path)
+        for n in (1, 3):
+            subject = make(n).copy()
+            assert_identical(*run(n, subject), subject())
+        assert for_graph(graph_call(*IMAGES["softmax"])) is None, "only the op has the bits of each length"
+
+
+def test_a_width_that_a_kernel_is_compiled_for_is_guarded():
+    plan = for_graph(graph_call(lambda n: call("sequence_pool", randn(2, 3, n)), 64))
+    assert [(guard.lhs, guard.rhs) for guard in plan.guards] == [(N, 64)]
+
+
+def test_packed_sequences_may_be_none(tmp_path):
+    def make(n):
+        return call("sequence_pool", randn(40, 64), offsets=torch.arange(n))
+
+    plan = for_package(graph_call(make, 4))
+    assert not any(all(each.subs(N, 1) for each in variant.conditions) for variant in plan.variants)
+    check_at((2, 9), make, plan, tmp_path)
 
 
 def test_a_package_that_cannot_serve_its_range_names_what_to_declare():
@@ -90,4 +151,4 @@ def test_a_package_that_cannot_serve_its_range_names_what_to_declare():
         return call("rotary_rms_norm", randn(2, 2 * n), None, randn(2 * n), randn(2 * n))
 
     with pytest.raises(RuntimeError, match=r"rotary_rms_norm .* needs .*input.shape\[1\].*torch.export.Dim"):
-        graph_call(make, 8).for_package()
+        for_package(graph_call(make, 8))

@@ -5,7 +5,7 @@ import torch
 from support import call, channels_last
 
 from tritonops._core.target import TARGETS
-from tritonops._tuning.compiler import Compiler, _specialization
+from tritonops._tuning.compiler import Compiler
 from tritonops._tuning.workloads import load
 
 H100 = TARGETS["h100"]
@@ -74,5 +74,5 @@ def test_new_batch_and_image_sizes_reuse_kernels(make):
     for n in range(1, 100):
         request = make(n).request(H100)
         launch = request.schedule(request.problem.heuristic(H100)).launches[-1]
-        kernels.add((_specialization(launch, constants=True), *launch.options.items()))
+        kernels.add(launch.specialization())
     assert len(kernels) <= 8

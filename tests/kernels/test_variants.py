@@ -6,8 +6,6 @@ import pytest
 import torch
 from support import call, channels_last
 
-from tritonops._tuning.compiler import _specialization
-
 IMAGES = [(random.Random(i).randint(8, 256), random.Random(-i - 500).randint(8, 256)) for i in range(200)]
 
 
@@ -17,7 +15,7 @@ def empty(*shape, dtype=torch.half):
 
 def kernels(subjects):
     launches = [launch for subject in subjects for launch in subject.request().schedule().launches]
-    return len({(launch.name, _specialization(launch, True), *launch.options.items()) for launch in launches})
+    return len({launch.specialization() for launch in launches})
 
 
 RANGES = {

@@ -146,6 +146,10 @@ def test_several_planes_per_team(op, options):
     check(subject, subject.copy().request().candidates()[0].but(planes=4))
 
 
+def test_a_window_of_whole_rows_counts_each_tap_once():
+    check(call("avg_pool2d", randn(1, 2, 12, 40), (5, 40), (4, 1), (2, 0), count_include_pad=False))
+
+
 def test_division_by_multiplication_is_exact():
     for n in [*range(1, 300), 65535, 65536, 65537, 2**30 + 1, 2**31 - 1]:
         magic, shift = window_axes.divisor(n)

@@ -13,7 +13,7 @@ Size: TypeAlias = int | sympy.Expr
 
 
 class SizeRange(NamedTuple):
-    """Of a positive symbolic size."""
+    """Of a symbolic size, where it is positive."""
 
     example: int | None  # None where it depends on data
     least: int
@@ -42,6 +42,11 @@ class Kernel:
     written: Sequence[str]  # the pointers that it may store through
     options: Mapping[str, int | bool]
 
+    @property
+    def attributes(self) -> dict[tuple[int], list[list[str | int]]]:
+        """`aligned`, as Triton is told."""
+        return {(i,): [["tt.divisibility", 16]] for i, name in enumerate(self.signature) if name in self.aligned}
+
     def definition(self, name: str) -> str:
         return f"@triton.jit\ndef {name}({', '.join(self.signature)}):\n{self.body}\n"
 
@@ -50,3 +55,12 @@ class KernelCall(NamedTuple):
     kernel: Kernel
     arguments: Sequence[str | Size]  # a tensor goes by its name
     grid: Sequence[Size]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a call."""
+
+    conditions: Sequence[sympy.Basic]  # on the sizes, all of which must hold
+    calls: Sequence[KernelCall]
+    scratch: Mapping[str, Size]  # bytes, by slot

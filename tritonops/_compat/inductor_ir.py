@@ -6,6 +6,7 @@ and uses the slow launcher. This one defines a kernel as Inductor defines its ow
 
 from __future__ import annotations
 
+import collections
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,16 +19,18 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.common import TensorArg
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.codegen.triton_utils import is_unaligned_buffer
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, WrapperLine
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._sympy.functions import Max
+from torch.utils._sympy.functions import FloorDiv, Max
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from .flat import Kernel, KernelCall, Placement, Size, SizeRange
+from .flat import Kernel, KernelCall, Placement, Size, SizeRange, Variant
+from .symbols import python_source
 
 Box = ir.TensorBox  # a tensor of the graph
 without_tracing = _disable_current_modes
@@ -43,6 +46,9 @@ def require_late_names() -> None:
     wrapper = PythonWrapperCodegen
     for function, count, keywords in (
         (wrapper.next_kernel_suffix, 1, ""),
+        (wrapper.writeline, 2, ""),
+        (wrapper.make_allocation, 6, ""),
+        (IndentedBuffer.do_indent, 2, ""),
         (wrapper.define_kernel, 4, ""),
         (wrapper.generate_kernel_call, 3, "arg_types raw_args raw_keys triton_meta inductor_meta device"),
         (ir.ExternKernel.codegen_comment, 3, ""),
@@ -155,18 +161,48 @@ def guard(condition: sympy.Basic) -> None:
     V.graph.sizevars.shape_env.evaluate_expr(condition)
 
 
-class Launches(ir.ExternKernel):
-    """Kernel calls that run one after another, on tensors that are `in_memory`."""
+def _taken(variants: Sequence[Variant]) -> list[Size]:
+    """1 for the first variant whose conditions hold, and 0 for the others. Inductor takes hours over sympy's logic."""
 
-    def __init__(self, calls: Sequence[KernelCall], tensors: Mapping[str, Box], written: Sequence[str]) -> None:
-        self._calls = calls
+    def shortfall(condition: sympy.Rel) -> sympy.Expr:
+        if isinstance(condition, (sympy.Eq, sympy.Ne)):
+            distance = Max(condition.lhs - condition.rhs, condition.rhs - condition.lhs)
+            return distance if condition.is_Equality else FloorDiv(1, 1 + distance)
+        return Max(0, condition.lts - condition.gts + int("=" not in condition.rel_op))
+
+    missed = [sum(map(shortfall, each.conditions), sympy.S.One) for each in variants]
+    return [FloorDiv(1, own + sum(FloorDiv(1, each) for each in missed[:i])) for i, own in enumerate(missed)]
+
+
+class _Indent(WrapperLine):
+    def __init__(self, levels: int) -> None:
+        self._levels = levels
+
+    def codegen(self, code: IndentedBuffer) -> None:
+        code.do_indent(self._levels)
+
+
+class Launches(ir.ExternKernel):
+    """The kernel calls of one of these variants, one after another, on tensors that are `in_memory`."""
+
+    def __init__(self, variants: Sequence[Variant], tensors: Mapping[str, Box], written: Sequence[str]) -> None:
+        self._variants, self._device = variants, next(iter(tensors.values())).get_device_or_error()
+        # Inductor may try out every launch on the example, whatever branch it is in. An empty grid is safe from that.
+        is_plain = V.graph.cpp_wrapper or config.triton.autotune_at_compile_time or not variants[0].conditions
+        self._taken = _taken(variants) if is_plain else None
+        sizes = collections.Counter[str]()
+        for variant, taken in zip(variants, self._taken or (), strict=False):
+            for slot, nbytes in variant.scratch.items():
+                sizes[slot] += nbytes * taken
+        scratch = {slot: empty([nbytes], [1], torch.uint8, self._device) for slot, nbytes in sizes.items()}
+        tensors, written = {**tensors, **scratch}, [*written, *scratch]
         self._tensors = {name: self.unwrap_storage_for_input(box) for name, box in tensors.items()}
-        self._device = next(iter(tensors.values())).get_device_or_error()
-        sizes = [n for call in calls for n in (*call.arguments, *call.grid) if isinstance(n, sympy.Expr)]
+        used = [n for each in variants for call in each.calls for n in (*each.conditions, *call.arguments, *call.grid)]
+        symbols = sorted({symbol for n in used if isinstance(n, sympy.Basic) for symbol in n.free_symbols}, key=str)
         self._grid_meta = triton_heuristics.FixedGrid.setup_grid_as_args()
         self._common_meta, self._imports = TritonKernel.inductor_meta_common(), TritonKernel.gen_common_triton_imports()
         self._properties = DeviceProperties.create(self._device)
-        super().__init__(None, ir.NoneLayout(device=self._device), list(self._tensors.values()), sizes)
+        super().__init__(None, ir.NoneLayout(device=self._device), list(self._tensors.values()), symbols)
         buffers = {tensors[name].get_name(): tensors[name] for name in written}.values()
         self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=self._device), box, self) for box in buffers]
         V.graph.register_operation(self)
@@ -181,30 +217,51 @@ class Launches(ir.ExternKernel):
         return OrderedSet()
 
     def codegen(self, wrapper: Any) -> None:
-        for kernel, arguments, grid in self._calls:
-            name, triton_meta = self._define(wrapper, kernel)
-            values = [
-                self._tensors[each] if isinstance(each, str) else sympy.sympify(each) for each in (*arguments, *grid)
-            ]
-            self.codegen_comment(wrapper, name)
-            wrapper.generate_kernel_call(
-                name,
-                [each.codegen_reference() if isinstance(each, ir.IRNode) else each for each in values],
-                arg_types=[each.get_dtype() if isinstance(each, ir.IRNode) else type(each) for each in values],
-                raw_args=values,
-                raw_keys=[*kernel.signature, "", "", ""],
-                triton_meta=triton_meta,
-                inductor_meta=self._grid_meta,
-                device=self._device,
-            )
+        for i, variant in enumerate(self._variants):
+            if self._taken:
+                for kernel, arguments, (x, y, z) in variant.calls:
+                    self._launch(wrapper, KernelCall(kernel, arguments, (x * self._taken[i], y, z)))
+            else:
+                test = " and ".join(map(python_source, variant.conditions))
+                wrapper.writeline(f"{'elif' if i else 'if'} {test}:" if test else "else:")
+                self._branch(wrapper, variant)
+
+    def _branch(self, wrapper: Any, variant: Variant) -> None:
+        """With scratch that no other branch has to pay for."""
+        wrapper.writeline(_Indent(1))
+        for slot, nbytes in variant.scratch.items():
+            wrapper.writeline(wrapper.make_allocation(slot, self._device, torch.uint8, (sympy.sympify(nbytes),), (1,)))
+        for call in variant.calls:
+            self._launch(wrapper, call)
+        if variant.scratch:
+            wrapper.writeline(f"del {', '.join(variant.scratch)}")
+        wrapper.writeline(_Indent(-1))
+
+    def _launch(self, wrapper: Any, call: KernelCall) -> None:
+        name, triton_meta = self._define(wrapper, call.kernel)
+        values = [
+            self._tensors.get(each, each) if isinstance(each, str) else sympy.sympify(each)
+            for each in (*call.arguments, *call.grid)
+        ]
+        self.codegen_comment(wrapper, name)
+        wrapper.generate_kernel_call(
+            name,
+            [each.codegen_reference() if isinstance(each, ir.IRNode) else each for each in values],
+            arg_types=[each.get_dtype() if isinstance(each, ir.IRNode) else type(each) for each in values],
+            raw_args=values,
+            raw_keys=[*call.kernel.signature, "", "", ""],
+            triton_meta=triton_meta,
+            inductor_meta=self._grid_meta,
+            device=self._device,
+        )
 
     def _define(self, wrapper: Any, kernel: Kernel) -> tuple[str, dict[str, Any]]:
-        options, parameters = dict(kernel.options), list(kernel.signature)
+        options = kernel.options
         triton_meta: dict[str, Any] = {
             "signature": dict(kernel.signature),
             "device": self._properties,
             "constants": {},
-            "configs": [{(parameters.index(name),): [["tt.divisibility", 16]] for name in kernel.aligned}],
+            "configs": [kernel.attributes],
             **{option: options[option] for option in ("enable_fp_fusion", "launch_pdl") if option in options},
             "backend_options": {option: options[option] for option in ("maxnreg",) if option in options},
         }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,20 @@ def example_of(number: Any) -> Any:
 def expression_of(number: torch.SymInt | torch.SymBool) -> Expr:
     """As it was written, before any condition fixed one of its symbols."""
     return number.node._expr
+
+
+def python_source(value: Any) -> str:
+    """Of an expression in sizes, a condition on them, or nested sequences of those."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    if isinstance(value, (tuple, list)):
+        return f"({''.join(f'{python_source(item)}, ' for item in value)})"
+    return repr(value) if isinstance(value, (int, str)) else PythonPrinter().doprint(value)
+
+
+def evaluator(symbols: Sequence[Expr], value: Any) -> Callable[..., Any]:
+    """`value` as a function of integers, which is a thousand times as quick as substituting them."""
+    return eval(f"lambda {', '.join(map(str, symbols))}: {python_source(value)}", {"math": math, "torch": torch})
 
 
 class Symbols:
@@ -45,8 +60,6 @@ class Symbols:
         """In this block tensors can have these sizes."""
         return torch._subclasses.FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
 
-    def watch(self) -> Callable[[], list[Expr]]:
-        """Gives what returns the conditions that branches have set since."""
-        guards = self._environment.guards
-        before = len(guards)
-        return lambda: [guard.expr for guard in guards[before:]]
+    def conditions(self) -> list[Expr]:
+        """That branches on these sizes have set, in order."""
+        return [guard.expr for guard in self._environment.guards]

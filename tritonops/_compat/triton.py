@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import linecache
 import math
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton
-from triton.compiler import CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import driver
+
+if TYPE_CHECKING:
+    from .flat import Kernel
 
 # Takes a stream, and the kernel's run-time arguments in one flat sequence.
 Launcher = Callable[[int, Sequence[int | float]], None]
@@ -23,6 +28,16 @@ _RELEASE = tuple(triton.__version__.split(".")[:2])
 def chosen_driver() -> Any:
     """Triton's active driver, or None. `driver.active` would start a GPU's, or raise where there is no GPU."""
     return driver._active
+
+
+def compile_flat(kernel: Kernel) -> CompiledKernel:
+    """For the current device and just this signature, where the JIT would compile anew for some values."""
+    source = f"import triton\nimport triton.language as tl\n{kernel.preamble}\n{kernel.definition(kernel.name)}"
+    file, module = f"<{kernel.name} {uuid.uuid5(uuid.NAMESPACE_OID, source)}>", {"__name__": __name__}
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # where Triton reads it
+    exec(compile(source, file, "exec", dont_inherit=True), module)
+    code = ASTSource(module[kernel.name], dict(kernel.signature), {}, kernel.attributes)
+    return triton.compile(code, options=dict(kernel.options))
 
 
 def can_flatten(kernel: CompiledKernel) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton.language as tl
@@ -74,6 +74,23 @@ class Launch:
     def programs(self) -> int:
         return math.prod(self.grid)
 
+    def specialization(self, constants: bool = True) -> Hashable:
+        """Equal for launches that Triton compiles into one kernel. Without `constants`, only the arguments' types."""
+
+        def reduce(value: Any) -> Hashable:
+            if isinstance(value, tl.constexpr):
+                return "constant", constants and repr(value.value)
+            if isinstance(value, tuple):
+                return type(value), *map(reduce, value)
+            if isinstance(value, View):
+                return (value.dtype, value.misalignment == 0, value.ptr_range() < 2**31) if constants else View
+            if type(value) is int:
+                return value == 1, constants and value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
+            return float if type(value) is float else value
+
+        code = (self.kernel.fn, *sorted(self.options.items())) if constants else None
+        return code, reduce((self.tensors, *self.marked_args))
+
 
 @dataclass
 class Schedule:
@@ -124,7 +141,11 @@ class Sizes(NamedTuple):
 
 
 class Problem(Protocol):
-    """One call in a kernel skeleton's terms."""
+    """One call in a kernel skeleton's terms.
+
+    For graphs with symbolic sizes it may also have `summed`, the sizes that decide the order of its sums even under
+    batch invariance, and `all_rounders`, configurations that are the best at no size but good at many.
+    """
 
     def sizes(self) -> Sizes: ...
 

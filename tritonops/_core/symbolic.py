@@ -1,10 +1,11 @@
 """Sizes that a compiled graph learns only at run time. For plain integers these are the plain operations.
 
 A schedule can be built for symbolic sizes. Each Python branch on one then becomes a condition, which limits the sizes
-that the schedule is right for. So code that builds schedules branches in one of two ways that set no condition:
+that the schedule is right for. So code that builds schedules branches in one of these ways, which set no such limit:
 
 - on `known(...)`, where a fact allows a shortcut and the other branch is right anyway;
-- on `example(...)`, where either branch is right and the size only suggests which is faster.
+- on `example(...)`, where either branch is right and the size only suggests which is faster;
+- on `assume(...)`, as on `known`, where the shortcut is worth a variant of its own for the sizes that allow it.
 """
 
 from __future__ import annotations
@@ -14,14 +15,22 @@ import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton import JITFunction
 
 from .._compat.symbols import example_of
 
-_assumptions: ContextVar[list[torch.SymBool] | None] = ContextVar("tritonops_assumptions", default=None)
+
+class Asked(NamedTuple):
+    """The conditions that `assume` was given."""
+
+    assumed: list[torch.SymBool]
+    declined: list[torch.SymBool]
+
+
+_asking: ContextVar[tuple[bool, Asked]] = ContextVar("tritonops_asking")
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Computed:
 
     function: JITFunction
     size: int
-    like: object = None  # an ordinary argument of the same type, if the function costs next to nothing
+    like: object = None
 
 
 def is_symbolic(*sizes: object) -> bool:
@@ -48,9 +57,9 @@ def example(size: int) -> int:
     return example_of(size)
 
 
-def at_most(size: int) -> int:
-    """A plain integer that bounds the size: its example. This sets the condition that the size stays within it."""
-    bound = example(size)
+def at_most(size: int, step: int) -> int:
+    """A plain integer that bounds the size: for a symbol, its example rounded up. It sets that as a condition."""
+    bound = -(-example(size) // step) * step if is_symbolic(size) else size
     bool(size <= bound)
     return bound
 
@@ -64,29 +73,28 @@ def smaller(a: int, b: int) -> int:
 
 
 def common_factor(unit: int, *sizes: int) -> int:
-    """The largest divisor of `unit` that is known to divide all sizes."""
+    """The largest divisor of `unit` that can be assumed to divide all sizes."""
     if not is_symbolic(*sizes):
         return math.gcd(unit, *sizes)
-    return next(n for n in range(unit, 0, -1) if unit % n == 0 and all(known(size % n == 0) for size in sizes))
+    return next(n for n in range(unit, 0, -1) if unit % n == 0 and assume(*(size % n == 0 for size in sizes)))
 
 
-def assume(condition: Any) -> bool:
-    """As `known`. But inside `guarded`, it is enough that the condition holds for the example."""
-    assumptions = _assumptions.get()
-    if known(condition):
-        return True
-    if assumptions is None or not example_of(condition):
-        return False
-    assumptions.append(condition)
-    return True
+def assume(*conditions: Any) -> bool:
+    """Whether all are known. Or, where `asking` allows assumptions, whether they hold for the example."""
+    unknown = [condition for condition in conditions if not known(condition)]
+    if not unknown or not all(isinstance(condition, torch.SymBool) for condition in unknown):
+        return not unknown
+    may_assume, asked = _asking.get((False, Asked([], [])))
+    holds = may_assume and all(map(example_of, unknown))
+    (asked.assumed if holds else asked.declined).extend(unknown)
+    return holds
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[list[torch.SymBool]]:
-    """For a graph that can be compiled again. Yields what is assumed in the block, which that graph must guard."""
-    assumptions: list[torch.SymBool] = []
-    token = _assumptions.set(assumptions)
+def asking(may_assume: bool) -> Iterator[Asked]:
+    """What is built in this block is right only where all that it has assumed holds."""
+    token = _asking.set((may_assume, asked := Asked([], [])))
     try:
-        yield assumptions
+        yield asked
     finally:
-        _assumptions.reset(token)
+        _asking.reset(token)

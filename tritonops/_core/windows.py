@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .geometry import cdiv
@@ -60,6 +60,10 @@ class Windows:
             plain if known(count == 1) or known(count == n) else cls(n, count, kernel, adaptive=True)
             for plain, (n, count), kernel in zip(even, pairs, longest, strict=True)
         ]
+
+    def as_bins(self) -> Windows:
+        """Adaptive if it is one window over a symbolic size, whose taps plain torch could not count."""
+        return replace(self, adaptive=True) if is_symbolic(self.size) and self.is_global else self
 
     def clipped(self) -> Windows:
         """The same taps in the input, without those that are outside it in every window. `before` may be negative."""

@@ -18,7 +18,8 @@ from .._integration.registration import CustomOp
 from .._runtime.aliasing import MAY_BE, share_memory
 from .._runtime.observers import listeners
 from .._runtime.planning import Arguments
-from .planning import GraphCall, Plan
+from .graph_call import GraphCall
+from .planning import Plan, for_graph, for_package
 
 _MANY = 1 << 31  # rows, which stand for any number
 # Layers repeat, and planning for symbolic sizes is slow.
@@ -41,13 +42,10 @@ def lower(op: CustomOp, overload: Any, fields: Sequence[Any]) -> Box | tuple[Box
     else:
         for condition in plan.guards:
             inductor_ir.guard(condition)
-        slots = tensors | {
-            slot: inductor_ir.empty(buffer.shape, buffer.strides, buffer.dtype, device)
-            for slot, buffer in plan.buffers.items()
-        }
-        if plan.calls:
-            inductor_ir.Launches(plan.calls, slots, plan.written)
-        made = tuple(slots[slot] for slot in plan.returned)
+        made = tuple(inductor_ir.empty(each.shape, each.strides, each.dtype, device) for each in plan.results.values())
+        if any(variant.calls for variant in plan.variants):
+            slots = tensors | dict(zip(plan.results, made, strict=True))
+            inductor_ir.Launches(plan.variants, slots, [*plan.written, *plan.results])
         results = made if len(made) > 1 else made[0] if made else None
     for name in destinations:
         inductor_ir.write_back(arguments[name], tensors[name])
@@ -66,7 +64,7 @@ def _plan(op: CustomOp, arguments: Arguments, device: torch.device) -> Plan | No
     if key not in known:
         with inductor_ir.without_tracing():
             call = GraphCall(op.definition, arguments, target.target_of(device), inductor_ir.range_of)
-            known[key] = call.for_package() if is_packaging else call.for_graph()
+            known[key] = for_package(call) if is_packaging else for_graph(call)
     return known[key]
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._compat.functional import base_of, is_tracing_for_inductor, traced_tensors
 from .._core.geometry import View, dense_strides, empty
 from .._core.symbolic import example, known
+from .._core.target import target_of
 from .._runtime.aliasing import OverlapGuard
 from .registration import CustomOp
 
@@ -40,9 +41,16 @@ def _is_found_again(destination: Tensor) -> bool:
         return True
     if not is_tracing_for_inductor():  # which alone counts from an input's start, whose offset no guard holds
         return False
+    if destination.dtype.itemsize == 1 and destination.is_floating_point() and not _is_native(destination):
+        return False
     # Inductor may put any tensor of the same size in the place of its copy.
     offset = (each for each in traced_tensors() if not known(each.storage_offset() == 0))
     return known(base.storage_offset() == 0) and not any(known(each.numel() == base.numel()) for each in offset)
+
+
+def _is_native(tensor: Tensor) -> bool:
+    """Whether Inductor surely has this float8 or float4 type. It leaves the views of any other to torch."""
+    return tensor.is_cuda and target_of(tensor.device).converts_to_float8 and tensor.dtype != torch.float8_e8m0fnu
 
 
 def _like(tensor: Tensor) -> Tensor:

@@ -188,6 +188,8 @@ class Operator:
             if request.device.type != "cpu":
                 raise NotImplementedError(f"{definition.name}: there are no kernels for {request.device.type} tensors")
             return request.run_reference()
+        for warm in [] if target.INTERPRETING else plans.warming[:1]:
+            warm(request)
         if not key or len(tensors) < len(given):
             return request.run()
         runner = _cached(key)

@@ -1,4 +1,4 @@
-"""Runs a schedule. The program that `_compiled` returns is the hot path of every eager call on a GPU."""
+"""Runs a schedule. The program that `program_of` returns is the hot path of every eager call on a GPU."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from .._compat import cuda
-from .._compat.triton import can_flatten, flat_launcher, interpreted_asserts, mend_interpreter
+from .._compat.triton import Launcher, can_flatten, flat_launcher, interpreted_asserts, mend_interpreter
 from .._core.geometry import View, empty
 from .._core.schedule import Launch, Schedule
 from .._core.target import INTERPRETING
@@ -25,6 +26,20 @@ from .._core.target import INTERPRETING
 Program = Callable[[Sequence[Tensor], list[Any]], Any]
 
 _knobs = knobs.runtime
+_loaded: set[tuple[torch.device, Hashable]] = set()  # by `Launch.specialization`
+
+
+class Ready(NamedTuple):
+    """A launch whose kernel is loaded. Views stand for its tensors."""
+
+    kernel: CompiledKernel
+    grid: tuple[int, int, int]
+    arguments: tuple[Any, ...]
+
+
+class Loaded(NamedTuple):
+    launches: Sequence[Ready]
+    schedule: Schedule  # for its scratch
 
 
 def compile_launch(launch: Launch) -> CompiledKernel:
@@ -34,20 +49,38 @@ def compile_launch(launch: Launch) -> CompiledKernel:
 
 def load(schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device) -> Program:
     """`given` names the slots of the tensors that callers will pass, and `results` are those to allocate."""
-    return (_interpreted if INTERPRETING else _compiled)(schedule, given, results, device)
+    if INTERPRETING:
+        return _interpreted(schedule, given, results, device)
+    with on(device):
+        launches = [ready(launch, device) for launch in schedule.launches]
+    return program_of(Loaded(launches, schedule), given, results, device)
 
 
-def _loaded(launch: Launch) -> CompiledKernel:
+def is_loaded(schedule: Schedule, device: torch.device) -> bool:
+    return INTERPRETING or all((device, launch.specialization()) in _loaded for launch in schedule.launches)
+
+
+def on(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device((device.index or 0) if device.type == "cuda" else -1)
+
+
+def ready(launch: Launch, device: torch.device) -> Ready:
+    """`device` must be the current one."""
+    kernel = resident(compile_launch(launch))
+    _loaded.add((device, launch.specialization()))
+    return Ready(kernel, launch.grid, (launch.tensors, *launch.args))
+
+
+def resident(kernel: CompiledKernel) -> CompiledKernel:
     """Compiling touches no stream. Loading is allowed under a graph capture by some drivers, and refused by others."""
-    kernel = compile_launch(launch)
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     try:
-        kernel[launch.grid]
+        kernel[1, 1, 1]
     except RuntimeError as error:
         if not is_capturing:
             raise
         raise RuntimeError(
-            f"the driver refused to load {launch.name} during a CUDA graph capture. Warm up first: make the same call "
+            f"the driver refused to load {kernel.name} during a CUDA graph capture. Warm up first: make the same call "
             "once before the capture begins"
         ) from error
     return kernel
@@ -62,11 +95,23 @@ def _run_time_arguments(types: Any, value: Any) -> Iterator[tuple[str, View | in
         yield types, value
 
 
-def _compiled(schedule: Schedule, given: Sequence[str], results: Sequence[View], device: torch.device) -> Program:
-    """Launches without the JIT, and so checks nothing: callers key it by everything that Triton specializes on.
+def _flat_launchers(launches: Sequence[Ready], slots: Sequence[str]) -> tuple[list[tuple[Launcher, Any]], list[Any]]:
+    """Each with what picks its arguments from one list: the addresses of all slots, and then the returned numbers."""
+    launchers, numbers = [], list[Any]()
+    for kernel, grid, arguments in launches:
+        types, places = [], []
+        for kind, value in _run_time_arguments(tuple(kernel.src.signature.values()), arguments):
+            types.append(kind)
+            places.append(slots.index(value.slot) if isinstance(value, View) else len(slots) + len(numbers))
+            numbers += [] if isinstance(value, View) else [value]
+        pick = operator.itemgetter(*places) if places[1:] else operator.itemgetter(slice(places[0], places[0] + 1))
+        launchers.append((flat_launcher(kernel, grid, types), pick))
+    return launchers, numbers
 
-    Each launch picks its arguments from one list: the addresses of all slots, and then every launch's numbers.
-    """
+
+def program_of(loaded: Loaded, given: Sequence[str], results: Sequence[View], device: torch.device) -> Program:
+    """Launches without the JIT, and so checks nothing: callers key it by everything that Triton specializes on."""
+    launches, schedule = loaded
     # Inductor's allocator is the quickest, but does not fill new memory as torch does in its deterministic mode.
     is_plain = device.type != "cuda" or torch.are_deterministic_algorithms_enabled()
     index, allocate = device.index or 0, functools.partial(empty, device) if is_plain else cuda.allocator()
@@ -76,24 +121,16 @@ def _compiled(schedule: Schedule, given: Sequence[str], results: Sequence[View],
     single = layouts[0] if len(layouts) == 1 else None
     arena = ((schedule.scratch_bytes,), (1,), torch.uint8) if schedule.scratch_bytes else None
     offsets = [offset for _, offset in schedule.scratch]
-    numbers: list[int | float] = []
-    launchers = []
-    with torch.cuda.device(index if device.type == "cuda" else -1):
-        kernels = [_loaded(launch) for launch in schedule.launches]
-        is_flat = all(map(can_flatten, kernels))
-        for launch, kernel in zip(schedule.launches, kernels, strict=True) if is_flat else ():
-            types, places, signature = [], [], tuple(kernel.src.signature.values())
-            for kind, value in _run_time_arguments(signature, (launch.tensors, *launch.args)):
-                types.append(kind)
-                places.append(slots.index(value.slot) if isinstance(value, View) else len(slots) + len(numbers))
-                numbers += [] if isinstance(value, View) else [value]
-            pick = operator.itemgetter(*places) if places[1:] else operator.itemgetter(slice(places[0], places[0] + 1))
-            launchers.append((flat_launcher(kernel, launch.grid, types), pick))
+    is_flat = all(can_flatten(each.kernel) for each in launches)
+    launchers, numbers = _flat_launchers(launches, slots) if is_flat else ([], [])
 
     def launch_as_triton_does(addresses: list[Any], stream: int) -> None:
-        for launch, kernel in zip(schedule.launches, kernels, strict=True):
-            pointers = tuple(view and addresses[slots.index(view.slot)] for view in launch.tensors)
-            kernel[launch.grid](pointers, *launch.args, stream=stream)
+        def placed(value: Any) -> Any:
+            return addresses[slots.index(value.slot)] if isinstance(value, View) else value
+
+        for kernel, grid, (first, *others) in launches:
+            first = tuple(map(placed, first)) if isinstance(first, tuple) else placed(first)
+            kernel[grid](first, *map(placed, others), stream=stream)
 
     def program(tensors: Sequence[Tensor], addresses: list[Any]) -> Any:
         if current_device() != index:

@@ -105,11 +105,20 @@ class Request:
         views = {view.slot: view for view in (*self.given.values(), *self.results)}
         return sum(view.nbytes for view in views.values()) + (schedule.reread_bytes if schedule else 0)
 
+    def is_loaded(self) -> bool:
+        """Whether it can run without compiling or loading a kernel."""
+        schedule = self.schedule()
+        return launch.is_loaded(schedule, self.device) or bool(self._stand_in(schedule))
+
     def runner(self, config: Config | None = None, order: Sequence[str] | None = None) -> Runner:
         """Runs this call on any tensors like its own, given in `order`."""
         order = list(order or self.given)
         guard = self._guard(order)
-        program = launch.load(self.schedule(config), order, self.fresh, self.device)
+        schedule = self.schedule(config)
+        if config is None and not plans.warming and (stand_in := self._stand_in(schedule)):
+            program = launch.program_of(stand_in, order, self.fresh, self.device)
+        else:
+            program = launch.load(schedule, order, self.fresh, self.device)
         slots = [*order, *(view.slot for view in self.fresh)]
         written, deliver = [order.index(name) for name in self.written], _picker(slots, self.returned)
 
@@ -138,6 +147,11 @@ class Request:
                 slots[view.slot].copy_(rounded(value, view.dtype))
         return _picker(list(slots), self.returned)(list(slots.values()))
 
+    def _stand_in(self, schedule: Schedule) -> launch.Loaded | None:
+        """What `warm_up` has loaded for this call, if its own kernels are not."""
+        stand_ins = plans.stand_ins
+        return stand_ins(self) if stand_ins and not launch.is_loaded(schedule, self.device) else None
+
     def _guard(self, order: Sequence[str]) -> OverlapGuard:
         return OverlapGuard([self.given[name] for name in order], self.written, self.call.in_place)
 
@@ -153,7 +167,9 @@ class PlanCache:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.entries: dict[Hashable, Runner] = {}
-        self.generation = 0  # counts `clear`, for those who hold on to a runner
+        self.generation = 0  # counts `forget_runners`, for those who hold on to a runner
+        self.warming: list[Callable[[Request], None]] = []  # for each open `warm_up`, what new calls are shown to
+        self.stand_ins: Callable[[Request], launch.Loaded | None] | None = None  # what those have loaded
         self._lock = threading.Lock()
 
     def add(self, key: Hashable, runner: Runner) -> None:
@@ -164,6 +180,10 @@ class PlanCache:
 
     def clear(self) -> None:
         """To be called when stored configurations change."""
+        self.stand_ins = None
+        self.forget_runners()
+
+    def forget_runners(self) -> None:
         with self._lock:
             self.entries.clear()
             self.generation += 1

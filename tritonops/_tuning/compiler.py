@@ -14,7 +14,6 @@ from typing import Any, Self
 import triton.language as tl
 from triton.runtime import KernelInterface, driver
 
-from .._core.geometry import View
 from .._core.schedule import Launch
 from .._core.target import INTERPRETING, Target
 from .._runtime.launch import compile_launch
@@ -41,9 +40,9 @@ class Compiler:
 
     def submit(self, launch: Launch, target: Target) -> Future[Code]:
         """Launches that come to the same kernel share a future. Its failure is a `WorkerError`."""
-        key = (target, launch.kernel.fn, _specialization(launch, constants=True), *sorted(launch.options.items()))
+        key = target, launch.specialization()
         if key not in self._futures:
-            signature = _specialization(launch, constants=False)
+            signature = launch.specialization(constants=False)
             launcher = self._launchers and signature not in self._signatures
             self._signatures.add(signature)
             self._futures[key] = self._pool.submit(_compile, launch, target, launcher)
@@ -78,23 +77,6 @@ def _compile_here(pickled: bytes, target: Target, launcher: bool) -> Code:
         with contextlib.suppress(Exception):
             _named(f"triton.backends.{vendor}.driver", name)(kernel.src, kernel.metadata)
     return Code.of(kernel)
-
-
-def _specialization(launch: Launch, constants: bool) -> Hashable:
-    """What Triton compiles a launch's arguments into. Without `constants`, only their types."""
-
-    def reduce(value: Any) -> Hashable:
-        if isinstance(value, tl.constexpr):
-            return "constant", constants and repr(value)
-        if isinstance(value, tuple):
-            return type(value), *map(reduce, value)
-        if isinstance(value, View):
-            return (value.dtype, value.misalignment == 0, value.ptr_range() < 2**31) if constants else View
-        if type(value) is int:
-            return value == 1, constants and value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
-        return float if type(value) is float else value
-
-    return reduce((launch.tensors, *launch.marked_args))
 
 
 class _LaunchPickler(pickle.Pickler):

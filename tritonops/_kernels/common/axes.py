@@ -83,7 +83,7 @@ def steps(dims: Sequence[Dim], role: str, unit: int = 1) -> tuple[Step, ...]:
 def index_type(views: Iterable[View], *reaches: int) -> tl.constexpr:
     """Wide enough for every offset into `views`, and for `reaches`."""
     reaches = (*(n for view in views for n in (view.span, view.numel)), *reaches)
-    return tl.constexpr(tl.int32 if all(assume(reach < _INT32_REACH) for reach in reaches) else tl.int64)
+    return tl.constexpr(tl.int32 if assume(*(reach < _INT32_REACH for reach in reaches)) else tl.int64)
 
 
 @triton.jit

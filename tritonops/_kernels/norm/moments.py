@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp
 from ..._core.schedule import Schedule
-from ..._core.symbolic import example, is_symbolic, known
+from ..._core.symbolic import assume, example, is_symbolic, known
 from ..._core.target import Target
 from ..common.axes import decode, number
 from ..common.dependent import admit_next, await_previous
@@ -163,8 +163,11 @@ class Partials:
         count, most = splits * width, most_splits * width
         # Many short lists are read as one tile, in vectors. A long or lone one has a kernel for each power of two.
         is_tile = channels(space, target) and ceil_pow2(most) <= max(most, room * width)
+        if is_tile and is_symbolic(length):  # lists that are mostly empty must not outgrow the input
+            nbytes = groups * ceil_pow2(most) * len(roles) * dtype.itemsize
+            is_tile = assume(nbytes <= 2 * _FREE_SCRATCH + space.views["x"].nbytes // 16)
         block = ceil_pow2(most) if is_tile or formula.channels else max(ceil_pow2(most), 32)
-        pitch = number(block, fixed=True) if is_tile else number(most)
+        pitch = number(block, fixed=True) if is_tile else number(count)
         buffers = {role: schedule.allocate((groups, pitch.value), dtype) for role in roles}
 
         def placed(dims: list[Dim], among_rows: bool = False) -> Iterator[Dim]:

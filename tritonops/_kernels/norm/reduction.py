@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._core.schedule import Config, Schedule, Sizes
+from ..._core.symbolic import is_symbolic
 from ..._core.target import Target
-from ..common.space import Space
+from ..common.space import Space, extent
 from . import resident, streamed
 from .formula import Formula
 from .heuristics import algorithm
+from .heuristics.streamed import all_rounders
+from .last_step import PLAIN
 from .split import TwoPasses
 
 
@@ -24,6 +27,15 @@ class Reduction:
 
     def sizes(self) -> Sizes:
         return self.tuning_sizes
+
+    @property
+    def summed(self) -> list[int]:
+        return [extent(self.space.reduced)]
+
+    @property
+    def all_rounders(self) -> list[Config]:
+        is_plain = self.formula.last_step is PLAIN and is_symbolic(*self.summed)
+        return [*all_rounders(self.space)] if is_plain and not self.formula.channels else []
 
     def heuristic(self, target: Target) -> Config:
         return algorithm.heuristic(self.space, self.formula, target)

@@ -55,7 +55,7 @@ def tritonops_norm_resident(
 
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
     target, cols, warps = schedule.target, config["cols"], config["warps"]
-    layout = row_layout(space, config, Row.of(space, formula).chunks(cols))
+    layout = row_layout(space, config, Row.of(space, formula, cols).chunks(cols))
     # A shift would move pairs and blocks out of their tiles, and make the order of a sum depend on its row's address.
     may_shift = layout.chunks >= _LEAST_SHIFTED_CHUNKS and formula.last_step is PLAIN and not target.batch_invariant
     layout = replace(layout, may_shift=may_shift)

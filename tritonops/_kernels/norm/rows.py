@@ -19,9 +19,10 @@ class Row:
     least_cols: int
 
     @classmethod
-    def of(cls, space: Space, formula: Formula) -> Row:
+    def of(cls, space: Space, formula: Formula, cols: int = 1) -> Row:
+        """A symbolic length counts as the longest that has as many tiles of `cols` as its example."""
         step = formula.last_step
-        return cls(step.pieces(max(1, at_most(extent(space.reduced)))), step.least_cols)
+        return cls(step.pieces(max(1, at_most(extent(space.reduced), cols))), step.least_cols)
 
     @property
     def length(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ..._core.fused import EPILOGUE, PROLOGUE
 from ..._core.geometry import cdiv
 from ..._core.schedule import Config, Schedule
-from ..._core.symbolic import known
+from ..._core.symbolic import is_symbolic, known
 from ..common.space import Space, extent
 from . import apply, merged, moments, response, slabs
 from .formula import Formula
@@ -35,6 +35,10 @@ class TwoPasses:
             partials = moments.Partials.of(space, formula, _split_of(config), schedule)
             partials.launch(schedule)
             return moments.launch_merge(partials, partials.space, schedule)
+        if config.algorithm == "slabs" and is_symbolic(
+            self.second_pass_bytes
+        ):  # a graph has a fixed number of launches
+            config = replace(config, algorithm="split")
         passes, apply_tile = self.passes(config, schedule), apply_tile_of(config)
         partials, terms = passes.partials, formula.argument(space, schedule.target)
         if config.algorithm == "slabs" and passes.merge:

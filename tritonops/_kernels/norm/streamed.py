@@ -6,12 +6,14 @@ import triton
 import triton.language as tl
 
 from ..._core.schedule import Config, Schedule
+from ..._core.symbolic import assume
 from ..common.axes import decode
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
 from ..common.space import Space, extent
 from .finish import finish, prefetch
 from .formula import Formula, FormulaArgs, epilogue, load_inputs, prologue, rstd_of
+from .heuristics.streamed import MOST_STEPS
 from .last_step import LastStepArgs
 from .rows import row_layout
 from .statistics import peaks, reduce_columns, store_statistics
@@ -78,6 +80,7 @@ def _peaks_of_result(
 
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
     target, cols, chunks = schedule.target, config["cols"], config["chunks"]
+    assume(extent(space.reduced) <= MOST_STEPS * cols * chunks)  # a graph then has a split for longer ones
     last_step = formula.last_step.argument(target, extent(space.reduced), cols, cols * chunks)
     if "y" in space.views:
         rereads = 1 if last_step.reduce_peaks is None else 2

@@ -200,10 +200,11 @@ class Bins(Job):
         idle = self.target.multiprocessors / self._programs(config)
         filling = int(min(config["waves"] * idle, max(usual // 2, min(usual, idle))))
         steps_per_part = cdiv(usual, clamp(max(filling, cdiv(usual, _MOST_STEPS)), 1, affordable))
-        parts = cdiv(usual, steps_per_part)
-        if is_symbolic(length):  # the parts stay as many as the example's, and grow with the window
-            steps_per_part = cdiv(length, parts)
-        if parts > 1:
+        most = parts = cdiv(usual, steps_per_part)
+        if is_symbolic(length):  # the parts stay at most as many as the example's, and grow with the window
+            steps_per_part = cdiv(length, most)
+            parts = cdiv(length, steps_per_part) if most > 1 else 1
+        if most > 1:
             buffers = (schedule.allocate((parts, tensors.y.numel), dtype) for dtype in dtypes)
             tensors = tensors._replace(**dict(zip(("partial_values", "partial_indices"), buffers, strict=False)))
         schedule.launch(
@@ -211,8 +212,8 @@ class Bins(Job):
             tuple(map(number, (outputs, length, steps_per_part))), *shared, team, warps=warps, registers=_REGISTERS,
             dependent=True,
         )  # fmt: skip
-        if parts > 1:
-            size = 32 if parts > 16 else 4
+        if most > 1:
+            size = 32 if most > 16 else 4
             # It is told nothing of how the parts were loaded, so that one kernel serves all the ways.
             shared = self.arguments([Taps(each.patch) for each in taps], blocks, 1, 128, [number(0)] * len(taps))
             parts_only = tensors._replace(**dict.fromkeys(self.sources))  # type: ignore[arg-type]

@@ -31,6 +31,10 @@ class Pooling:
     def sizes(self) -> Sizes:
         return self.tuning_sizes
 
+    @property
+    def summed(self) -> list[int]:
+        return [] if self.reducer.maximum and self.reducer.norm is None else [each.size for each in self.windows]
+
     def heuristic(self, target: Target) -> Config:
         patches, bins = self._walks(target)
         if self.reduction and bins.width < self.tensors.x.vector:  # it can reorder and fold dims to widen its loads

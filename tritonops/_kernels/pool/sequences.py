@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ..._core.geometry import View, cdiv, ceil_pow2, clamp
 from ..._core.schedule import Config, Schedule
-from ..._core.symbolic import common_factor, example, known
+from ..._core.symbolic import common_factor, example, is_symbolic, known, larger, smaller
 from ..common.axes import Constant, Number, constants, decode, index_type, number, stride_of
 from ..common.dependent import admit_next, await_previous
 from ..common.epilogue import Real, accumulator, real, triton_dtype, value_of
@@ -309,12 +309,13 @@ class Sequences:
         if self.mode in ("first", "last"):
             rows = unroll = 1
         blocks = cdiv(self.width, config["cols"] * chunks)
-        wanted = config["waves"] * target.multiprocessors // (example(batch) * blocks)
-        splits = clamp(wanted, 1, cdiv(self.length, rows * unroll))
+        wanted = config["waves"] * target.multiprocessors // larger(1, batch * blocks)
+        most = clamp(example(wanted), 1, cdiv(self.length, rows * unroll))
+        splits = larger(1, smaller(wanted, most)) if most > 1 else 1  # fewer for a larger batch than the example's
         pool = self._pool(schedule, splits, rows, config["cols"], chunks, unroll, warps)
         tensors = Tensors(self.x, self.mask, self.offsets, self.y)
         options: dict[str, Any] = {"warps": warps, "dependent": True, "asserts": self.offsets is not None}
-        if splits == 1 and (blocks == 1 or not self.normalize):
+        if most == 1 and (blocks == 1 or not self.normalize):
             return schedule.launch(tritonops_pool_sequences, batch * blocks, tensors, pool, **options)
         partials = schedule.allocate((batch, splits, self._pitch), self._compute)
         weights = schedule.allocate((batch, splits), torch.int64 if pool.WEIGHT.value == tl.int64 else torch.int32)
@@ -323,8 +324,8 @@ class Sequences:
 
         # Narrow programs merge sooner. To normalize, one has to take all the columns, and so gets many warps.
         cols = min(ceil_pow2(self.width), _MERGE_COLS if self.normalize else 64)
-        warps = clamp(cols * ceil_pow2(splits) // (32 * 8), 1, 16)
-        rows = clamp(32 * warps * _MERGE_ELEMENTS // cols, 1, ceil_pow2(splits))
+        warps = clamp(cols * ceil_pow2(most) // (32 * 8), 1, 16)
+        rows = clamp(32 * warps * _MERGE_ELEMENTS // cols, 1, ceil_pow2(most))
         programs = batch * (1 if self.normalize else cdiv(self.width, cols))
         pool, second = (
             self._pool(schedule, splits, rows, cols, 1, 1, warps),
@@ -345,7 +346,8 @@ class Sequences:
         self, schedule: Schedule, splits: int, rows: int, cols: int, chunks: int, unroll: int, warps: int
     ) -> Pool:
         def strides(view: View | None) -> tuple[Number, ...]:
-            unit = common_factor(self.x.vector, *(n for n in view.strides if not known(n == 1))) if view else 1
+            is_wide = view and not (view is self.mask and is_symbolic(*view.strides))  # too small for a variant
+            unit = common_factor(self.x.vector, *(n for n in view.strides if not known(n == 1))) if is_wide else 1
             return tuple(stride_of(n, unit) for n in (view.strides if view else ()))
 
         offsets = stride_of(self.offsets.strides[0] if self.offsets else 1, 1)
@@ -356,7 +358,7 @@ class Sequences:
             Strides(strides(self.x), strides(self.mask), strides(self.y), offsets, tl.constexpr(self._pitch)),
             number(self.x.shape[1]),
             None if self.prompt is None else number(self.prompt),
-            number(splits, fixed=splits == 1),
+            number(splits, fixed=known(splits == 1)),
             real(max(self.eps, torch.finfo(self._compute).tiny) if self.eps > 0 else self.eps, self._compute),
             tuple(map(tl.constexpr, range(chunks))),
             **constants(

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from ..._core.geometry import VECTOR_BYTES, View
-from ..._core.symbolic import Computed, common_factor, example, is_symbolic, known, larger
+from ..._core.symbolic import common_factor, example, is_symbolic, known, larger
 from ..._core.target import Target
 from ..._core.windows import Windows
 from ..common.axes import Number, decode, index_type, number, stride_of
@@ -34,6 +34,7 @@ class Axis:
     strides: Mapping[str, int]  # by tensor, and of the "flat" index within a plane
     fixed: bool = False  # the channels, which belong to the model
     stretch: float = 1.0  # of the last window's average
+    counted: bool = False  # whether each window counts its own taps for an average
 
     @property
     def pooled(self) -> bool:
@@ -68,7 +69,8 @@ class Extent(NamedTuple):
     stride: tl.tensor
     before: tl.tensor
     blocks: tl.tensor  # threads' shares of the outputs
-    magic: tl.tensor  # with shift, divides by `blocks`
+    magic: tl.tensor  # with the next two, divides by `blocks`
+    fraction: tl.tensor
     shift: tl.tensor
     steps: tl.tensor  # that a thread takes through one window
 
@@ -89,12 +91,17 @@ class Job:
         """`windows` are for the last dims. These keep their order, in which ties are broken."""
         x, factor, axes = tensors.x, reducer.factor, list[Axis]()
         channel = len(x.shape) - len(windows) - 1
+        are_counted_alike = is_symbolic(*x.shape[channel + 1 :]) and all(each.is_global for each in windows)
         for dim, each in enumerate([*(Windows(n, n) for n in x.shape[: channel + 1]), *windows]):
             strides = {role: view.strides[dim] for role, view in tensors._asdict().items() if view}
             strides["flat"] = math.prod(x.shape[dim + 1 :]) if tensors.indices and dim > channel else 0
-            taps, last_taps = each.divisors(reducer.counted)
+            # The host cannot divide by a symbolic size.
+            is_open = dim > channel and each.is_global and (are_counted_alike or is_symbolic(each.size))
+            taps, last_taps = (1, 1) if is_open else each.divisors(reducer.counted)
+            counted = reducer.counted != "none" if is_open else reducer.counted == "input" and each.clipped().is_ragged
             factor, stretch = factor / taps, 1.0 if known(taps == last_taps) else taps / last_taps
-            axes.insert(0, Axis(each.clipped(), strides, dim == channel and not is_symbolic(each.size), stretch))
+            fixed = dim == channel and not is_symbolic(each.size)
+            axes.insert(0, Axis(each.clipped(), strides, fixed, stretch, counted))
         planar = [example(axis.strides["x"]) for axis in axes[: len(windows)] if not known(axis.windows.size <= 1)]
         if all(0 < example(x.strides[channel]) < stride for stride in planar):
             axes.insert(0, axes.pop(len(windows)))
@@ -159,14 +166,15 @@ class Job:
         extents, described = [], []
         for i, axis in enumerate(self.axes):
             windows, fixed, compiled = axis.windows, is_constant and i == 0, not steps or not axis.pooled
-            counted = self.reducer.counted == "input" and windows.is_ragged
             varies = tuple(role == "x" or axis.strides[role] != 0 for role in self.sources)
             described.append(
-                replace(taps[i], dilation=windows.dilation, adaptive=windows.adaptive, counted=counted, varies=varies)
+                replace(
+                    taps[i], dilation=windows.dilation, adaptive=windows.adaptive, counted=axis.counted, varies=varies
+                )
             )
             # Nothing divides by the blocks of the outermost axis, unless it has bins.
             is_unused = is_symbolic(blocks[i]) and i + 1 == len(self.axes) and not windows.adaptive
-            magic, shift = _reciprocal(example(blocks[i]) if is_unused else blocks[i], fixed)
+            magic, fraction, shift = _reciprocal(example(blocks[i]) if is_unused else blocks[i], fixed)
             extents.append(
                 Extent(
                     source_strides=tuple(stride(i, role) for role in self.sources),
@@ -180,6 +188,7 @@ class Job:
                     before=number(windows.before, compiled),
                     blocks=number(blocks[i], fixed),
                     magic=magic,
+                    fraction=fraction,
                     shift=shift,
                     steps=steps[i] if steps else number(1, fixed=True),
                 )
@@ -225,7 +234,7 @@ def _join_global(read: Sequence[str], inner: Axis, outer: Axis) -> Axis | None:
     windows, size = outer.windows, inner.windows.size
     if not (inner.pooled and outer.pooled and inner.windows.is_global and outer.continues(inner, read)):
         return None
-    if windows.adaptive or windows.dilation > 1:
+    if windows.adaptive or windows.dilation > 1 or inner.counted != outer.counted:
         return None
     lengths = {name: getattr(windows, name) * size for name in ("size", "kernel", "stride", "before")}
     strides = {**outer.strides, **{role: inner.strides[role] for role in read}}
@@ -248,31 +257,13 @@ def divisor(n: int) -> tuple[int, int]:
     return -(-(1 << 31 + shift) // n), shift
 
 
-def _reciprocal(n: int, fixed: bool) -> tuple[Number, Number]:
+def _reciprocal(n: int, fixed: bool) -> tuple[Number, Number, Number]:
     """`divisor` as arguments. The shift is one too large, since 0 would be compiled in."""
-    if is_symbolic(n):
-        return Number(Computed(_magic_code, n), tl.constexpr(1)), Number(Computed(_shift_code, n), tl.constexpr(1))
+    if is_symbolic(n):  # a graph cannot take a logarithm, so it shifts nothing and keeps 31 more bits
+        magic = ((1 << 62) - 1) // n + 1
+        return number(magic // (1 << 31)), number(magic % (1 << 31)), number(1, fixed=True)
     magic, shift = divisor(n)
-    return number(magic, fixed), number(shift + 1, fixed)
-
-
-@triton.jit
-def _ceil_log2(n: tl.tensor) -> tl.tensor:
-    """Of a number below 2^31, by bisection."""
-    bits = tl.full((), 0, tl.int64)
-    for i in tl.static_range(5):
-        bits += tl.where((n - 1) >> (bits + (15 >> i)) > 0, 16 >> i, 0)
-    return bits
-
-
-@triton.jit
-def _magic_code(n: tl.tensor) -> tl.tensor:
-    return 2 * tl.cdiv(tl.full((), 1, tl.int64) << (31 + _ceil_log2(n)), n) + 1
-
-
-@triton.jit
-def _shift_code(n: tl.tensor) -> tl.tensor:
-    return 2 * (_ceil_log2(n) + 1) + 1
+    return number(magic, fixed), number(0), number(shift + 1, fixed)
 
 
 @triton.jit
@@ -281,7 +272,9 @@ def over_blocks(n: tl.tensor, extent: Extent) -> tl.tensor:
     if n.dtype == tl.int64:
         quotient = n // extent.blocks
     else:
-        product = tl.umulhi(n.to(tl.uint32) << 1, extent.magic.to(tl.uint32))
+        twice = (n.to(tl.uint32) << 1).to(tl.uint64)
+        wide = twice * extent.magic.to(tl.uint32) + (twice * extent.fraction.to(tl.uint32) >> 31)
+        product = (wide >> 32).to(tl.uint32)
         quotient = (product >> (extent.shift - 1).to(tl.uint32)).to(tl.int32)
     return quotient
 

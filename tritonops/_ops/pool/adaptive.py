@@ -12,7 +12,6 @@ from ..._core.windows import Windows
 from ..._integration.operator import operator
 from ..._integration.schema import INTEGER, SPELLINGS, Spelling
 from ..._kernels.pool.fold import Reducer
-from ..._reference.pooling import is_symbolic
 from ..._runtime.planning import Call
 from ..checks import integers, surely
 from .pooled import pool_facts, pooled, spatial_sizes
@@ -39,15 +38,6 @@ SPELLINGS["OutputSize"] = Spelling(
 )
 
 
-def _bins(sizes: Sequence[int], counts: Sequence[int]) -> list[Windows]:
-    if not is_symbolic((*sizes, *counts)):
-        return Windows.bins(sizes, counts)
-    # The longest bin has at most this many cells, whatever the size turns out to be.
-    return [
-        Windows(n, count, (n + 2 * count - 2) // count, adaptive=True) for n, count in zip(sizes, counts, strict=True)
-    ]
-
-
 def _adaptive(
     rank: int, input: Tensor, output_size: OutputSize, reducer: Reducer, steps: PoolSteps, return_indices: bool = False
 ) -> Call:
@@ -61,7 +51,7 @@ def _adaptive(
     is_global = surely(input.numel() == 0) and all(n == 1 for n in wanted)
     sizes = spatial_sizes(input, rank, empty_from=0 if reducer.maximum else rank + 1 if is_global else 1)
     counts = integers("output_size", [size if n is None else n for n, size in zip(wanted, sizes, strict=True)])
-    return pooled(input, counts, lambda: _bins(sizes, counts), reducer, steps, bool(return_indices))
+    return pooled(input, counts, lambda: Windows.bins(sizes, counts), reducer, steps, bool(return_indices))
 
 
 @operator(pool_facts(1, nn.AdaptiveMaxPool1d))

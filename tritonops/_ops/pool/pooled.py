@@ -101,18 +101,19 @@ def pooled(
     def compute(dtype: torch.dtype) -> list[Tensor]:
         if not input.numel() or not math.prod(counts):  # all that can be left is an average of nothing
             return [input.new_full(result.shape, math.nan, dtype=dtype)] * (1 + indexed)
+        windows = [each.as_bins() for each in make_windows()]
         if integral:
-            y, *indices = reference.max_pool(input, make_windows(), indexed, torch.iinfo(input.dtype).min)
+            y, *indices = reference.max_pool(input, windows, indexed, torch.iinfo(input.dtype).min)
             low, high = integer_bounds(activation, input.dtype)
             return [y if low is None else y.clamp(low, high), *indices]
         operands = {name: tensor.to(dtype) for name, tensor in given.items()}
         x, indices = activate(prologue(input.to(dtype), operands, pre_eps), pre_activation), []
         if reducer.norm is not None:
-            y = reference.lp_pool(x, make_windows(), reducer.norm)
+            y = reference.lp_pool(x, windows, reducer.norm)
         elif reducer.maximum:
-            y, *indices = reference.max_pool(x, make_windows(), indexed)
+            y, *indices = reference.max_pool(x, windows, indexed)
         else:
-            y = reference.sum_pool(x, make_windows(), reducer.counted) * reducer.factor
+            y = reference.sum_pool(x, windows, reducer.counted) * reducer.factor
         return [activate(y, activation), *indices]
 
     return Call([result, result._replace(dtype=torch.int64)][: 1 + indexed], lower, compute)

@@ -10,7 +10,7 @@ from ...common.space import Space, extent
 from ..formula import Formula
 from ..rows import is_strided
 
-_MOST_STEPS = 1024  # a lane adds up its steps one after another, so more would cost digits
+MOST_STEPS = 1024  # a lane adds up its steps one after another, so more would cost digits
 _CHUNKS = 4  # 64 bytes in flight for each thread
 _WARPS = 16  # few programs run at once, so that their rows are still in L2 for the second read
 _STRIDED_WARPS, _STRIDED_VECTORS = 8, 8  # the rows of such a tile make up a cache line
@@ -34,6 +34,13 @@ def heuristic(space: Space, formula: Formula) -> Config | None:
     return config if _keeps_its_digits(space, config) else None
 
 
+def all_rounders(space: Space) -> Iterator[Config]:
+    """Small tiles, each of which is close to the best choice over a wide range of lengths."""
+    for rows, chunks, warps in () if is_strided(space) else ((1, 2, 4), (1, 2, 8), (4, 1, 4)):
+        cols = 32 * warps * space.views["x"].vector // rows
+        yield Config.of("streamed", rows=rows, cols=cols, chunks=chunks, warps=warps, stages=1)
+
+
 def candidates(space: Space, formula: Formula) -> Iterator[Config]:
     vector = space.views["x"].vector
     if is_strided(space):
@@ -53,4 +60,4 @@ def _config(space: Space, formula: Formula, warps: int, chunks: int, stages: int
 
 
 def _keeps_its_digits(space: Space, config: Config) -> bool:
-    return 0 < extent(space.reduced) <= _MOST_STEPS * config["cols"] * config["chunks"]
+    return 0 < extent(space.reduced) <= MOST_STEPS * config["cols"] * config["chunks"]
