@@ -1,9 +1,11 @@
 """Autotuned Triton kernels for fused normalization and pooling. The names here are the public interface."""
 
 from . import distributed, nn
+from ._core import release as _release
+from ._enable.switch import disable, enable
 from ._fusion import Backend, backend, rewrite
 from ._inductor import state as _inductor_state
-from ._integration import onnx as _onnx
+from ._integration import functionalization as _functionalization
 from ._integration.plans import plan
 from ._ops.layers.elementwise import activate, add, mul, softmax
 from ._ops.layers.products import conv2d, linear, matmul
@@ -47,10 +49,10 @@ from ._runtime.invariance import batch_invariant
 from ._tuning.blocks import record, tuning
 from ._tuning.warming import warm_up
 
-_onnx.register()
+_functionalization.register()
 _inductor_state.register()
 
-__version__ = "0.2.0"
+__version__ = _release.VERSION
 
 __all__ = [
     "Backend",
@@ -70,7 +72,9 @@ __all__ = [
     "batch_norm",
     "channel_layer_norm",
     "conv2d",
+    "disable",
     "distributed",
+    "enable",
     "fold_batch_norm",
     "gated_rms_norm",
     "global_response_norm",

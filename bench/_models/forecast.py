@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 import tritonops
-from tritonops._compat.inductor import compiler_named
+from tritonops._compat.inductor import compiler_named, settings_of
 from tritonops._core.report import Report
 from tritonops._fusion.settings import Settings
 
@@ -25,7 +25,7 @@ class AsOnGpu(tritonops.Backend):
         super().__init__(compiler="aot_eager", replace="gains")
 
     def _settings(self, inductor: Mapping[str, object]) -> Settings:
-        return replace(super()._settings(compiler_named("inductor", None, None)[1]), assumes_gpu=True)
+        return replace(super()._settings(settings_of(compiler_named("inductor"))), assumes_gpu=True)
 
 
 def at_full_size(name: str, layout: str | None) -> Report:

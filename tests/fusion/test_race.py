@@ -14,7 +14,6 @@ from tuning_support import TARGET, Clock, cache_dir, clock  # noqa: F401
 
 import tritonops
 from tritonops._configs import store
-from tritonops._fusion import dynamo
 from tritonops._tuning import search, sites
 from tritonops._tuning.timing import Timing
 
@@ -235,17 +234,12 @@ def test_measuring_one_graph_never_compiles_another_again(track):
 
 
 def test_the_max_autotune_modes_measure_by_default(track, monkeypatch):
-    def named(compiler, mode, options, named=dynamo.compiler_named):
-        inductor, settings = named(compiler, mode, options)
-        monkeypatch.setattr(type(inductor), "__call__", lambda self, graph, inputs: graph)
-        return inductor, settings
-
     def graphs_of_verdicts(mode, **settings):
         torch.compiler.reset()
         torch.compile(rms, backend=tritonops.Backend(**settings), mode=mode)(randn(4, 64))
         return sorted(verdict.stack.cuda_graphs for verdict in store.read(TARGET.name).verdicts.values())
 
-    monkeypatch.setattr(dynamo, "compiler_named", named)
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda self, graph, inputs: graph)
     assert graphs_of_verdicts(None) == graphs_of_verdicts("max-autotune", replace="gains") == []
     assert graphs_of_verdicts("max-autotune-no-cudagraphs") == [False]
     assert graphs_of_verdicts("max-autotune") == [False, True]

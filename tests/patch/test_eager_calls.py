@@ -140,7 +140,7 @@ def test_shortcuts_are_bounded_and_keep_no_tensor_alive(monkeypatch):
 
 @pytest.fixture
 def low_threshold(monkeypatch):
-    monkeypatch.setattr(thresholds, "_ELEMENTS", 64)
+    monkeypatch.setattr(thresholds, "ELEMENTS", 64)
 
 
 def mixed_model():

@@ -16,6 +16,8 @@ from torch.utils import _python_dispatch
 
 from .dispatch import current_trace
 
+_pending: list[Callable[[], None]] = []
+
 
 def guard_on(function: Callable[[], object]) -> None:
     """The graph that Dynamo is making, if any, runs only while this module-level function gives what it gives now."""
@@ -34,10 +36,24 @@ def guard_on_attribute(module: str, *names: str, is_called: bool = False) -> Non
     guards.install_guard(named.make_guard(guards.GuardBuilder.EQUALS_MATCH))
 
 
-def after_each_compile(function: Callable[..., None]) -> None:
-    """Until `torch.compiler.reset()`."""
-    if function not in torch._dynamo.callback_handler.end_callbacks:
-        torch._dynamo.callback_handler.register_end_callback(function)
+def after_each_compile(function: Callable[[], None]) -> None:
+    """Calls it once, when Dynamo has finished the frame that it is working on."""
+    _pending.append(function)
+    if _run_pending not in torch._dynamo.callback_handler.end_callbacks:
+        torch._dynamo.callback_handler.register_end_callback(_run_pending)
+
+
+def _run_pending(_: object) -> None:
+    while _pending:
+        _pending.pop(0)()
+
+
+def cache_key_restorer() -> Callable[[], None]:
+    """Gives what undoes all later calls of `key_caches_by`."""
+    config = torch._inductor.config
+    return functools.partial(
+        setattr, config, "unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions
+    )
 
 
 def untraced() -> AbstractContextManager[Any]:

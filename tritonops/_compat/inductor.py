@@ -9,12 +9,16 @@ from typing import Any
 import torch
 
 
-def compiler_named(compiler: Any, mode: str | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-    """What `torch.compile` would call for this backend, mode and options, and its settings if it is Inductor."""
+def compiler_named(compiler: Any, mode: str | None = None, options: dict[str, Any] | None = None) -> Any:
+    """What `torch.compile` would call for this backend, mode and options."""
     if compiler != "inductor":
-        return torch._TorchCompileWrapper(compiler, mode, options, None), {}
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    return inductor, inductor.get_compiler_config()
+        return torch._TorchCompileWrapper(compiler, mode, options, None)
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def settings_of(compiler: Any) -> dict[str, Any]:
+    """Inductor's configuration under that mode and those options. It is empty for any other compiler."""
+    return compiler.get_compiler_config() if isinstance(compiler, torch._TorchCompileInductorWrapper) else {}
 
 
 def is_asked_to_tune(compiler: Any) -> bool:
@@ -24,7 +28,7 @@ def is_asked_to_tune(compiler: Any) -> bool:
 
 def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of another process's settings that differ in this one."""
-    own = compiler_named("inductor", None, None)[1]
+    own = settings_of(compiler_named("inductor"))
     return {name: option for name, option in options.items() if own.get(name, option) != option}
 
 

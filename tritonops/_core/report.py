@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 class GraphEntry(Entry):
     """An entry for a call in a graph."""
 
-    site: Hashable = None  # the same in each graph that is compiled from this call
+    site: int = 0  # the same in each graph that is compiled from this call
     evidence: Evidence | None = None  # None where there was nothing to decide
 
 
@@ -54,17 +54,15 @@ class Report:
     # By a swapped module's name: the fewest elements of an input for which an eager call on a GPU runs the kernels.
     thresholds: dict[str, int] = field(default_factory=dict)
     races: int = 0  # that were run, and not looked up
+    sites: set[int] = field(default_factory=set)  # of all the calls in the graphs that it covers
 
     def extend(self, other: Report) -> None:
-        self.swapped += other.swapped
-        self.left += other.left
+        """What it says of a call replaces what was said when an earlier graph was compiled from the same one."""
+        for own, new in ((self.swapped, other.swapped), (self.left, other.left)):
+            own[:] = [entry for entry in own if getattr(entry, "site", None) not in other.sites] + new
         self.thresholds |= other.thresholds
         self.races += other.races
-
-    def forget(self, sites: Collection[Hashable]) -> None:
-        """For a graph that is compiled again."""
-        for entries in (self.swapped, self.left):
-            entries[:] = [entry for entry in entries if not (isinstance(entry, GraphEntry) and entry.site in sites)]
+        self.sites |= other.sites
 
     def __repr__(self) -> str:
         lines = [f"{len(self.swapped)} swapped", *self._grouped(self.swapped, " -> ")]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from .._compat.inductor import compiler_named, is_asked_to_tune
+from .._compat.inductor import compiler_named, is_asked_to_tune, settings_of
 from .._core.report import Report
 from .._inductor import state
 from .._runtime.observers import listeners
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 _NEEDS_GRADIENTS = (
     "the graph needs gradients; run it under torch.no_grad() or torch.inference_mode() to use the kernels"
 )
+_rewritten: weakref.WeakSet[GraphModule] = weakref.WeakSet()
+
+
+def is_rewritten(graph: GraphModule) -> bool:
+    return graph in _rewritten
 
 
 class Backend:
@@ -52,23 +58,23 @@ class Backend:
         self, graph: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:  # fmt: skip
-        return self.compile(graph, example_inputs, *compiler_named(self.compiler, mode, options))
+        compiler = compiler_named(self.compiler, mode, options)
+        return self.compile(graph, example_inputs, compiler, compiler, warns=True)
 
     def compile(
-        self, graph: GraphModule, example_inputs: Sequence[Any], compiler: Callable[..., Any],
-        inductor: Mapping[str, object],
-    ) -> Callable[..., Any]:  # fmt: skip
-        """`inductor` has the compiler's configuration, if it is Inductor."""
+        self, graph: GraphModule, example_inputs: Sequence[Any], call: Callable[..., Any], compiler: Any, warns: bool
+    ) -> Callable[..., Any]:
+        """`call` hands a graph to `compiler`."""
         from . import pipeline, reporting  # they need parts of torch that take seconds to import
 
         state.on_trace()  # what is taken depends on batch invariance and on `record`, even where that is nothing
-        settings = self._settings(inductor)
+        settings = self._settings(settings_of(compiler))
         if self._follows_mode and is_asked_to_tune(compiler):
             settings = dataclasses.replace(settings, replace="measured")
         sites = set(map(reporting.site_of, pipeline.nodes_of(graph)))
         if pipeline.needs_gradients(graph):
             report = pipeline.leave_module(graph, settings, _NEEDS_GRADIENTS)
-            if report.left:
+            if report.left and warns:
                 warnings.warn(f"tritonops: nothing was fused because {_NEEDS_GRADIENTS}", stacklevel=1)
         else:
             with state.weighing():
@@ -76,9 +82,10 @@ class Backend:
             for definition, arguments in pipeline.own_calls(graph):
                 state.on_call(definition, arguments)
         self.report.races += report.races
-        compiled = compiler(graph, example_inputs)
-        self.report.forget(sites)  # only now: the compiler can make Dynamo trace the same code again
-        self.report.extend(dataclasses.replace(report, races=0))
+        _rewritten.add(graph)
+        compiled = call(graph, example_inputs)
+        # Only now: the compiler can make Dynamo trace the same code again.
+        self.report.extend(dataclasses.replace(report, races=0, sites=sites))
         return compiled
 
     def _settings(self, inductor: Mapping[str, object]) -> Settings:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch.fx import GraphModule, Node
 
 from .._compat.graphs import program_with
-from .._compat.inductor import compiler_named
+from .._compat.inductor import compiler_named, settings_of
 from .._core.report import Report
 from .settings import Replace, Settings, checked_replace, checked_skip
 
@@ -35,7 +35,7 @@ def rewrite(
         raise ValueError(
             "program was exported with preserve_module_call_signature, whose boundaries fusion would cross"
         )
-    inductor = compiler_named("inductor", None, None)[1] if checked_replace(replace) != "all" else {}
+    inductor = settings_of(compiler_named("inductor")) if checked_replace(replace) != "all" else {}
     settings = Settings(replace, layers, checked_skip(skip), inductor)
     module, signature = _copied(program.graph_module), copy.deepcopy(program.graph_signature)
     for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):

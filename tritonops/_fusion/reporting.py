@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
@@ -15,10 +15,10 @@ from .match.match import Match
 from .settings import Settings
 
 
-def site_of(node: Node) -> Hashable:
+def site_of(node: Node) -> int:
     """The modules and the lines of code that made this call."""
     modules = (node.meta.get("nn_module_stack") or {}).values()
-    return tuple(map(str, modules)), node.meta.get("stack_trace") or place(node)
+    return hash((*map(str, modules), node.meta.get("stack_trace") or place(node)))
 
 
 def entry(node: Node, kind: str, outcome: str, evidence: Evidence | None = None) -> GraphEntry:

@@ -13,7 +13,7 @@ from .recipes import Recipe, Variant
 _HOST_SECONDS = 20e-6
 _BYTES_PER_SECOND = 0.8e12
 _BYTES_PER_ELEMENT = 4  # read and written in half precision
-_ELEMENTS = round(_HOST_SECONDS * _BYTES_PER_SECOND / _BYTES_PER_ELEMENT)
+ELEMENTS = round(_HOST_SECONDS * _BYTES_PER_SECOND / _BYTES_PER_ELEMENT)
 
 _COSTLY_CALLS = 4  # a forward that spells its norm out in as many calls costs the host more than ours at any size
 # `layers=True` asks for these by name, and the size of an input says little about their time.
@@ -23,4 +23,4 @@ _LAYERS = ("linear", "conv2d")
 def threshold(recipe: Recipe) -> int:
     """In elements of the input. It is 0 where the kernels take every size."""
     is_spelled_out = isinstance(recipe, Variant) and recipe.calls >= _COSTLY_CALLS
-    return 0 if is_spelled_out or facts_of(recipe.op).costly_in_torch or recipe.op in _LAYERS else _ELEMENTS
+    return 0 if is_spelled_out or facts_of(recipe.op).costly_in_torch or recipe.op in _LAYERS else ELEMENTS

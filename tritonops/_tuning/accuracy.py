@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._core.quantized import E4M3, FLOAT4, Format, given_scale
+from .._core.takeover import torchs_own
 from .._reference.quantization import divisors, exact_scales, swizzled, unswizzled, widened
 from .._runtime.planning import Arguments, Request, plans
 
@@ -106,7 +107,7 @@ class Expected:
         self._updated = [request.tensors[name] for name in request.call.updates]
         self._before = [tensor.clone() for tensor in self._updated]
         self._tf32 = not request.is_empty and getattr(request.problem, "tf32", False)
-        with torch.no_grad(), torch.autocast(request.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(request.device.type, enabled=False), torchs_own():
             values, views = request.call.reference(torch.float64), request.results
             self._quantized = Quantized.of(request.arguments, values)
             if self._quantized:  # which stands for the first one or two

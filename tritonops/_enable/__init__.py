@@ -1,0 +1,1 @@
+"""`tritonops.enable`: puts code that knows nothing of us on the kernels, in the whole process."""
