@@ -165,6 +165,21 @@ def test_a_global_pool_is_left_where_its_input_is_stored_anyway():
         assert not any("pool" in chain for chain in decide(function, x)[0])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_output_is_written_in_torchs_layout_with_no_copy(dynamic):
+    """As on a GPU, where torch's result is contiguous."""
+    graphs = []
+    backend = tritonops.Backend(compiler=lambda graph, _: graphs.append(graph.code) or graph, replace="gains")
+
+    def function(x):
+        return F.group_norm(x, 2).relu().contiguous()
+
+    x = torch.randn(2, 8, 3, 5).to(DEVICE, memory_format=torch.channels_last)
+    result = torch.compile(function, backend=backend, dynamic=dynamic)(x)
+    torch.testing.assert_close(result, function(x), check_stride=True)
+    assert "group_norm.into" in graphs[0] and "contiguous" not in graphs[0] and "copy" not in graphs[0]
+
+
 def test_large_windows_are_taken_and_small_ones_left():
     x = image(16, 256, 40, 40)
     assert decide(lambda x: F.max_pool2d(x, 13, 1, 6), x)[0] == ["max_pool2d"]

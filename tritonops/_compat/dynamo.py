@@ -50,10 +50,8 @@ def _run_pending(_: object) -> None:
 
 def cache_key_restorer() -> Callable[[], None]:
     """Gives what undoes all later calls of `key_caches_by`."""
-    config = torch._inductor.config
-    return functools.partial(
-        setattr, config, "unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions
-    )
+    config, name = torch._inductor.config, "unsafe_marked_cacheable_functions"
+    return functools.partial(setattr, config, name, getattr(config, name))
 
 
 def untraced() -> AbstractContextManager[Any]:

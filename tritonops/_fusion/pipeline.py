@@ -171,7 +171,7 @@ class _Rewrite:
             return choice.everything(choices)
         neighbours = Neighbours(memory, Layouts(memory, self._converts))
         referee = Referee(neighbours, self._settings)
-        plan = choice.measured(choices, choice.by_rule(choices, neighbours), referee.judge)
+        plan = choice.gains(choices, neighbours, referee.judge)
         self._report.races += referee.races
         for anchor in choices:
             if anchor not in plan.taken:

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -66,19 +67,21 @@ class _ContextLost(Exception):
 
 def race(
     workload: Workload, device: torch.device, candidates: list[Candidate], target: Target,
-    stopwatch_type: type[Stopwatch], floor: bool,
+    stopwatch_type: type[Stopwatch], floor: bool, seconds: float = math.inf,
 ) -> tuple[list[Candidate], Timing | None]:  # fmt: skip
     """The candidates with their verdicts, and with `floor` the time of a plain copy. The first is the heuristic's.
 
-    It ends early at a candidate that crashes, after which this process cannot use the GPU again.
+    It ends early at a candidate that crashes, after which this process cannot use the GPU again. After
+    `seconds`, it times the candidates that it has got to.
     """
+    deadline = time.monotonic() + seconds
     with torch.cuda.device(device if device.type == "cuda" else -1), contextlib.suppress(_ContextLost):
         request = workload.request(device, target)
         stopwatch = stopwatch_type(device, request.bytes_moved())
         track = _Track(request, stopwatch)
         samplers = {}
         for i, candidate in enumerate(candidates):
-            if candidate.verdict is Verdict.COMPILED:
+            if candidate.verdict is Verdict.COMPILED and (not samplers or time.monotonic() < deadline):
                 with _blaming(candidate, device):
                     if sampler := track.admit(candidate):
                         samplers[i] = sampler

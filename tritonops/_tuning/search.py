@@ -153,13 +153,16 @@ class Tuner:
             yield started.pop(ready)
 
     def measure(self, search: Search, device: torch.device, floor: bool = False, deadline: float = math.inf) -> None:
-        """Races a screened search's candidates. What goes wrong ends up in their verdicts, or in its `failure`."""
+        """Races a screened search's candidates. What goes wrong ends up in their verdicts, or in its `failure`.
+
+        With a `deadline` it leaves out the candidates that it has not got to halfway.
+        """
         for _ in range(_CRASHES):
             if search.failure:
                 return
             try:
-                limit = min(deadline, time.monotonic() + _TIMEOUT)
-                given = (search.candidates, search.request.target, Stopwatch, floor)
+                limit = deadline if deadline < math.inf else time.monotonic() + _TIMEOUT
+                given = (search.candidates, search.request.target, Stopwatch, floor, (deadline - time.monotonic()) / 2)
                 raced, search.floor = self.run(race, search.workload, device, *given, deadline=limit)
             except WorkerError as error:
                 search.failure = str(error)

@@ -14,6 +14,7 @@ from ..graph.metadata import is_small, value
 from ..match.match import Match
 from . import products, rule
 from .neighbours import Neighbours
+from .outputs import as_returned
 
 Choices = Mapping[Node, Sequence[Match]]  # for each anchor its matches, the longest first
 Judge = Callable[[Sequence[Match]], Mapping[Match, Evidence]]
@@ -58,7 +59,12 @@ def _repeats(match: Match) -> bool:
     return any(not is_small(member, match.input) for member in match.staying)
 
 
-def by_rule(choices: Choices, neighbours: Neighbours) -> Plan:
+def gains(choices: Choices, neighbours: Neighbours, judge: Judge) -> Plan:
+    choices = {anchor: [as_returned(match, neighbours) for match in matches] for anchor, matches in choices.items()}
+    return _overruled(_by_rule(choices, neighbours), choices, judge)
+
+
+def _by_rule(choices: Choices, neighbours: Neighbours) -> Plan:
     """In the graph's order, since what one op has stored the next can read at no cost."""
     layers = {anchor: matches for anchor, matches in choices.items() if matches[0].op in calls.LAYERS}
     plan = Plan(reasons=dict.fromkeys(layers, LIBRARY))
@@ -81,8 +87,8 @@ def _in_memory(match: Match, neighbours: Neighbours) -> Iterable[Node]:
     return *match.replaced, *map(neighbours.holder, match.operands)
 
 
-def measured(choices: Choices, ruled: Plan, judge: Judge) -> Plan:
-    """`ruled`, overruled wherever there are times. Of two winners that exclude each other, the greater gain counts."""
+def _overruled(ruled: Plan, choices: Choices, judge: Judge) -> Plan:
+    """Wherever there are times. Of two winners that exclude each other, the greater gain counts."""
     longest = {anchor: match for anchor, matches in choices.items() for match in matches[::-1] if not _repeats(match)}
     found = judge(list((longest | ruled.taken).values()))
     timed = {match: evidence.times for match, evidence in found.items() if evidence.times}

@@ -72,7 +72,7 @@ class Neighbours:
         passes: list[Operand] = [*(computed - streams)]
         passes += [call for call in found if isinstance(call, Derived) and not is_view(call)]
         passes += [item for item in given if is_tensor(item) and not is_small(item, x) and self._strays(item, x)]
-        if is_tensor(match.last) and (not self.is_needed_in_memory(match.last) or self._is_copied(match)):
+        if is_tensor(match.last) and (not self.is_needed_in_memory(match.last) or self.is_copied(match)):
             passes.append(match.last)
         large = [item for item in passes if not is_small(item, x)]
         launches = len(large) + (len(large) < len(passes))  # Inductor computes the small operands together
@@ -88,12 +88,12 @@ class Neighbours:
         own, wanted = (self.layouts.innermost(item) for item in (operand, x))
         return None not in (own, wanted) and own - value(operand).dim() != wanted - value(x).dim()
 
-    def _is_copied(self, match: Match) -> bool:
+    def is_copied(self, match: Match) -> bool:
         """Whether a user insists on another layout, in which Inductor's own kernel would have stored the result."""
         if match.view is not None or sum(n > 1 for n in example_sizes(match.last)[1:]) < 2:  # all layouts are one
             return False
-        if match.inner is not None:
-            given = traced_innermost(match.arguments["out"])
+        if (out := match.arguments.get("out")) is not None:
+            given = traced_innermost(out)
         else:
             given = value(match.last).dim() - 1 if facts_of(match.op).by_rows else self.layouts.innermost(match.input)
         wanted = [

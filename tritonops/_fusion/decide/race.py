@@ -24,8 +24,7 @@ from ..settings import Settings
 from .neighbours import Neighbours
 from .sites import Cut, Cutter
 
-BUDGET = 300.0  # seconds for one kind of site
-_TUNING_SHARE = 1 / 3  # of that, to compile our op's candidates in
+_TO_COMPILE, _TO_TUNE, _TO_TIME = 60, 180, 180  # seconds for one kind of site. The first is a part of the second
 # How the result is run and wrapped says nothing about a site's kernels, and would keep it from being timed.
 _NOT_FOR_SITES = ("triton.cudagraph", "cpp_wrapper", "fx_wrapper", "freezing", "trace.", "aot_inductor")
 
@@ -69,7 +68,7 @@ class Referee:
                     evidence = Evidence(failure=str(error).partition("\n")[0][:200])
                 found[device, key] = evidence
                 if self._tuner is not None:
-                    print(f"tritonops [{number}/{len(cuts)}] {cut.name}: {evidence}", file=sys.stderr, flush=True)
+                    _say(f"[{number}/{len(cuts)}] {cut.name}: {evidence}")
         return found
 
     def _race(self, tuner: search.Tuner, cut: Cut, device: torch.device) -> Evidence:
@@ -77,18 +76,25 @@ class Referee:
         start, site, name = time.monotonic(), cut.site(), target_of(device).name
         torch.cuda.empty_cache()  # the measuring process cannot use what this one's allocator holds in reserve
         entries: list[Entry] = []
-        for workload in tuner.run(sites.calls_of, site, device, deadline=start + BUDGET):
+        for workload in tuner.run(sites.calls_of, site, device, deadline=start + _TO_TUNE):
             if not _configs.is_tuned(workload.request(target=target_of(device))):
                 found = tuner.start(workload, target_of(device))
-                found.screen(deadline=start + _TUNING_SHARE * BUDGET)
-                tuner.measure(found, device, deadline=start + BUDGET)
+                found.screen(deadline=start + _TO_COMPILE)
+                tuner.measure(found, device, deadline=start + _TO_TUNE)
                 entries += filter(None, [found.entry()])
+                if found.failure:
+                    _say(f"could not tune {workload.name}: {found.failure}")
         arguments = (self._options, entries, self._stack.cuda_graphs, search.Stopwatch)
-        times = sites.times_of(tuner.run(sites.heats_of, site, device, *arguments, deadline=start + BUDGET))
+        heats = tuner.run(sites.heats_of, site, device, *arguments, deadline=time.monotonic() + _TO_TIME)
+        times = sites.times_of(heats)
         store.add(name, entries, [Verdict(self._stack, cut.key, cut.name, times)])
         plans.clear()
         self.races += 1
         return Evidence(times)
+
+
+def _say(progress: str) -> None:
+    print("tritonops", progress, file=sys.stderr, flush=True)
 
 
 def _require_measurable(device: torch.device) -> None:
