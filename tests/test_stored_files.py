@@ -1,4 +1,4 @@
-"""Files that tritonops 0.1.0 wrote still open whole. The times in them are made up."""
+"""Files that earlier releases wrote still open whole. The times in them are made up."""
 
 import json
 from pathlib import Path
@@ -27,10 +27,11 @@ def test_workloads(tmp_path):
 
 
 @pytest.mark.usefixtures("cache_dir")
-def test_each_entry_of_a_tuning_table_is_still_found_and_used():
-    table = Table.read(SAMPLES / "tuning.json")
+@pytest.mark.parametrize("name", ["tuning-0.1.0.json", "tuning-0.2.0.json"])
+def test_each_entry_of_a_tuning_table_is_still_found_and_used(name):
+    table = Table.read(SAMPLES / name)
     store.add(table.device, table.entries.values())
-    assert store.path_of(table.device).read_text() == (SAMPLES / "tuning.json").read_text()
+    assert store.path_of(table.device).read_text() == (SAMPLES / name).read_text()
     shipped = {case.name: case for case in workloads.load()}
     for entry in table.entries.values():
         request = shipped[entry.name].request(target=TARGETS["h100"])

@@ -8,6 +8,7 @@ import importlib.util
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -32,15 +33,28 @@ from .._results.storage import write
 from .._running.provenance import this_run
 from .subjects import LAYOUTS
 from .table import show
-from .variants import BACKEND, BOTH, COMPILED, EAGER, FORECAST, PATCHED, Row, build, measure, prepare
+from .variants import (
+    AUTOTUNED,
+    BACKEND,
+    BOTH,
+    COMPILED,
+    EAGER,
+    FORECAST,
+    MEASURED,
+    PATCHED,
+    Row,
+    build,
+    measure,
+    prepare,
+)
 from .zoo import MODELS
 
 FILE, VERSION = "models.json", 1
 
 # The variants that share a process.
-_TIMED = ((EAGER, PATCHED), (COMPILED,), (BACKEND,), (BOTH,))
+_TIMED = ((EAGER, PATCHED), (COMPILED,), (BACKEND,), (BOTH,), (AUTOTUNED,))
 _UNTIMED = (EAGER, PATCHED, BACKEND, BOTH)
-_TIMEOUT = 420
+_TIMEOUT, _TUNING_TIMEOUT = 420, 3600  # seconds for one variant
 _OUT_OF_BUDGET = {"status": "skipped", "note": OUT_OF_BUDGET}
 _LOST = {"status": "skipped", "note": "its process ended over another variant"}
 
@@ -97,8 +111,9 @@ def run(options: argparse.Namespace) -> int:
     earlier = _earlier_timings(options.out / FILE, results)
     options.out.mkdir(parents=True, exist_ok=True)
     jobs = [(name, group) for name in names if name not in missing for group in _groups(name, timed)]
-    for first in range(0, len(jobs), options.jobs):
-        wave = jobs[first : first + options.jobs]
+    waves = [jobs[first : first + options.jobs] for first in range(0, len(jobs), options.jobs)]
+    waves += [[(name, (MEASURED,))] for name in names if timed and name not in missing]  # races need the GPU alone
+    for wave in waves:
         console.print(f"Preparing {', '.join(dict.fromkeys(name for name, _ in wave))}")
         for row in _run_wave(wave, options, timed, deadline):
             rows.append(row)
@@ -149,8 +164,9 @@ def _run_wave(wave: Sequence[Job], options: argparse.Namespace, timed: bool, dea
     environment = dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), threads)
 
     def ask(worker: Worker, function: Any, *args: Any, until: float = deadline) -> Row:
+        limit = _TUNING_TIMEOUT if args[0] in (AUTOTUNED, MEASURED) else _TIMEOUT
         try:
-            return worker.call(function, *args, timeout=max(0, min(_TIMEOUT, until - time.monotonic())))
+            return worker.call(function, *args, timeout=max(0, min(limit, until - time.monotonic())))
         except WorkerError as error:
             return _OUT_OF_BUDGET if time.monotonic() > until else {"status": "failed", "note": str(error)}
 
@@ -180,6 +196,10 @@ def _run_wave(wave: Sequence[Job], options: argparse.Namespace, timed: bool, dea
         lock = folder / "device.lock"
         # An empty cache, so that Inductor reuses no choice that was measured on a busy GPU.
         environment |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": triton.knobs.cache.dir}
+        if wave[0][1] == (MEASURED,):  # what it stores would otherwise change the other variants of later runs
+            environment["TRITONOPS_CACHE_DIR"] = str(folder)
+            for path in store.paths():
+                shutil.copy(path, folder)
         workers = [stack.enter_context(start(model)) for model, _ in wave]
         built = list(pool.map(build_one, workers, wave))
         for worker, rows in zip(workers, list(pool.map(prepare_all, workers, wave, built)), strict=True):

@@ -8,18 +8,18 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .._results.records import printable
-from .variants import COMPILED, EAGER, Row
+from .variants import AUTOTUNED, COMPILED, EAGER, Row
 
 
 def show(rows: Sequence[Row], timed: bool, console: Console) -> None:
     table = Table(Column("model", overflow="fold"), "variant", box=None, pad_edge=False)
-    for header in ["ms", "vs eager", "vs compiled"] * timed + ["error", "our launches", "our MB"]:
+    for header in ["ms", "vs eager", "vs compiled", "vs max-autotune"] * timed + ["error", "our launches", "our MB"]:
         table.add_column(header, justify="right")
     table.add_column("calls replaced")
     times = {(row["model"], row["variant"]): row["median_ms"] for row in rows if "median_ms" in row}
     for row in rows:
         own = row.get("median_ms")
-        rivals = [times.get((row["model"], rival)) for rival in (EAGER, COMPILED)]
+        rivals = [times.get((row["model"], rival)) for rival in (EAGER, COMPILED, AUTOTUNED)]
         speeds = [f"{own:.2f}" if own else "", *(f"{rival / own:.2f}x" if own and rival else "" for rival in rivals)]
         notes = [f"{count} x {what}" for what, count in row.get("swapped", {}).items()]
         notes += [f"left {count} x {what}" for what, count in row.get("left", {}).items()]

@@ -27,6 +27,7 @@ from .forecast import AsOnGpu, at_full_size
 from .subjects import Subject, load
 
 EAGER, PATCHED, COMPILED, BACKEND, BOTH = "eager", "patched", "compiled", "backend", "patched + backend"
+AUTOTUNED, MEASURED = "compiled, max-autotune", "backend, max-autotune"
 FORECAST = "backend, at full size"  # of a built-in model, where there is no GPU to run it on
 
 _FLOAT32_ERROR = 1e-4  # of the largest output, after a whole model's roundings
@@ -120,13 +121,15 @@ def _variant(name: str, model: nn.Module, timed: bool) -> tuple[Callable[..., An
     if name in (PATCHED, BOTH):
         model = copy.deepcopy(model)
         report = tritonops.patch(model, keep_channels_last=True)
-    if name not in (BACKEND, BOTH):
-        return torch.compile(model) if name == COMPILED else model, report
+    # The other variants use no CUDA graphs either.
+    mode = "max-autotune-no-cudagraphs" if name in (AUTOTUNED, MEASURED) else None
+    if name not in (BACKEND, BOTH, MEASURED):
+        return torch.compile(model, mode=mode) if name in (COMPILED, AUTOTUNED) else model, report
     if INTERPRETING:  # the small models are there to run every kernel
         backend = tritonops.Backend(compiler="aot_eager", replace="all")
     else:
         backend = tritonops.Backend() if timed else AsOnGpu()
-    return torch.compile(model, backend=backend), backend.report
+    return torch.compile(model, backend=backend, mode=mode), backend.report
 
 
 @contextlib.contextmanager
