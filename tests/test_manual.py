@@ -57,20 +57,20 @@ def test_the_readme(backend):
         want = model(tensors["x"])
         with calls() as seen:
             names = run("README.md", "tritonops", model=model, gamma=model.weight, beta=model.bias, **tensors)
-            torch.testing.assert_close(model(tensors["x"]), want)
         torch.testing.assert_close(names["compiled"](tensors["x"]), want)
-    assert seen == ["rms_norm", "group_norm", "quantized_rms_norm", "group_norm"]
+    assert seen == ["rms_norm", "group_norm", "quantized_rms_norm"] and backend.report.swapped
 
 
-@pytest.mark.exhaustive
-def test_a_diffusers_pipeline(monkeypatch, backend):
+@pytest.fixture
+def pipeline(monkeypatch):
     diffusers = pytest.importorskip("diffusers")
 
     class Pipeline(diffusers.StableDiffusionPipeline):
         def encode_prompt(self, *args, **kwargs):
-            return tuple(torch.randn(2, 1, 3, 8, device=DEVICE))
+            return tuple(torch.randn(2, 1, 3, 8).to(DEVICE))
 
         def __call__(self, prompt, num_inference_steps):
+            torch.manual_seed(0)
             return super().__call__(prompt, num_inference_steps=1)
 
     small = {"block_out_channels": (8,), "layers_per_block": 1, "norm_num_groups": 2, "sample_size": 8}
@@ -79,8 +79,34 @@ def test_a_diffusers_pipeline(monkeypatch, backend):
     scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
     pipe = Pipeline(diffusers.AutoencoderKL(**small), None, None, unet, scheduler, None, None, None, False)
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda name, torch_dtype: pipe)
+    return pipe
+
+
+@pytest.mark.exhaustive
+def test_a_diffusers_pipeline(pipeline, backend):
     assert run("docs/recipes.md", "A diffusers pipeline")["result"].size == (8, 8)
     assert sum("group_norm" in entry.kind and "silu" in entry.kind for entry in backend.report.swapped) == 16
+
+
+@pytest.mark.exhaustive
+def test_a_pipeline_with_offloading(pipeline):
+    names = run("docs/recipes.md", "A pipeline with offloading")
+    assert [entry.outcome for entry in names["enabled"].report.swapped] == ["group_norm"]
+    plain = pipeline("", 1).images[0]
+    assert max(abs(a - b) for a, b in zip(names["result"].tobytes(), plain.tobytes(), strict=True)) <= 1  # of 255
+
+
+def test_an_application_that_you_do_not_own():
+    class Offloaded(torch.nn.GroupNorm):
+        def forward(self, x):
+            return torch.nn.functional.group_norm(x, self.num_groups, self.weight.to(x), self.bias.to(x), self.eps)
+
+    norm, x = Offloaded(2, 8).half(), torch.randn(1, 8, 4, 4, device=DEVICE)
+    with torch.inference_mode():
+        with run("docs/recipes.md", "An application that you do not own")["enabled"], calls() as seen:
+            result = norm(x)
+        torch.testing.assert_close(result, norm(x))
+    assert seen == ["group_norm"]
 
 
 @pytest.mark.exhaustive

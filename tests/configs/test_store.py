@@ -160,6 +160,8 @@ DAMAGE = {
     "entry 1: knobs must be": _with_entry(knobs={"rows": "1"}),
     "entry 1: free must be": _with_entry(free=[10**400]),
     "entry 1: us must be": _with_entry(us=float("nan")),
+    "verdicts must be a list": _with(verdicts={}),
+    "verdict 1: site must be": _with(verdicts=[{"name": "a norm"}]),
 }
 
 
