@@ -24,10 +24,11 @@ from .._runtime.planning import plans
 aten = torch.ops.aten
 
 _RANKS = (1, 2, 3)
+_PLANAR = ("group_norm", "instance_norm")  # on a GPU, torch's results are contiguous for any input
 _ADAPTIVE = tuple(f"adaptive_{pool}_pool{rank}d" for pool in ("max", "avg") for rank in _RANKS)
 # Handing a call back costs the host too, so by default only these are met: torch copies a channels-last input and
 # makes several launches, or gives each output of a pool one thread.
-_GAINING = ("group_norm", "instance_norm", *_ADAPTIVE)
+_GAINING = (*_PLANAR, *_ADAPTIVE)
 _OTHERS = (
     "layer_norm",
     "rms_norm",
@@ -106,6 +107,8 @@ class _Takeover:
         keywords = dict(zip(self._names, args, strict=False), **self._keywords)
         if self._op == "avg_pool3d" and any(map(int.__lt__, x.shape[-3:], args[0] * 3)):
             return None, "its window is larger than its input"  # which torch refuses here alone
+        if self._op in _PLANAR and x.is_cuda and not x.is_contiguous():  # stored so at once, which spares a copy
+            keywords["out"] = x.new_empty(x.shape)
         if x.is_cuda and torch.cuda.is_current_stream_capturing() and not self._operator.is_loaded((x,), keywords):
             return None, "its kernel was not loaded before a CUDA graph capture began"
         try:
