@@ -29,3 +29,12 @@ def test_an_op_reads_the_weights_as_they_are(op):
     arguments = randn(2, 4, 4, 4), randn(4, 4, 1, 1), randn(4).abs() + 0.5
     agree(torch.compile(BLOCKS[op], backend=tritonops.Backend(compiler=compiler))(*arguments), BLOCKS[op](*arguments))
     assert set(steps[: steps.index(op)]) <= {"conv2d", "reshape", "getitem"} and "mul" not in steps
+
+
+def test_skip_keeps_a_norm_out_of_a_layer_that_was_asked_for(fused):
+    def function(x, k, v):
+        return F.batch_norm(F.conv2d(x, k), v, v)
+
+    arguments = randn(2, 4, 4, 4), randn(4, 4, 1, 1), randn(4).abs() + 0.5
+    assert fused(function, *arguments, layers=True) == ["conv2d + batch_norm"]
+    assert fused(function, *arguments, layers=True, skip="batch_norm") == ["conv2d"]

@@ -147,10 +147,14 @@ class _Rewrite:
         unasked = {node for node in self._graph.nodes if name_of(node) in calls.LAYERS and not self._settings.layers}
         silent = unasked | {node for node in found.left if calls.own_op(node) and not self._may_hand_back(node)}
         self._left |= {node: reporting.entry(node, *why) for node, why in found.left.items() if node not in silent}
-        choices = {
-            anchor: [match for match in matches if anchor not in unasked or products.is_with_a_norm(match)]
-            for anchor, matches in found.matches.items()
-        }
+        # The search keeps a skipped op out of other matches, but only where it looks for that op too.
+        others = search.anchors(self._graph, lambda node: not wanted(node)).bare if self._settings.skip else {}
+        skipped = {anchor for anchor, bare in others.items() if bare.op in self._settings.skip}
+
+        def is_allowed(match: Match) -> bool:
+            return skipped.isdisjoint(match.members) and (match.anchor not in unasked or products.is_with_a_norm(match))
+
+        choices = {anchor: list(filter(is_allowed, matches)) for anchor, matches in found.matches.items()}
         return {anchor: matches for anchor, matches in choices.items() if matches}, memory
 
     def _objection(self, bare: Match) -> str | None:

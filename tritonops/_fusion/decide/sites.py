@@ -27,7 +27,7 @@ from ..._tuning.workloads import TensorSpec
 from ..graph import calls
 from ..graph.derived import emit
 from ..graph.expansion import can_expand, in_torch
-from ..graph.metadata import Operand, example_order, example_sizes, is_small, is_tensor, results, value
+from ..graph.metadata import Operand, constant, example_order, example_sizes, is_small, is_tensor, results, value
 from ..match.match import Match
 from .layouts import traced_innermost
 from .neighbours import Neighbours
@@ -76,7 +76,7 @@ class Cut:
 
     @property
     def name(self) -> str:
-        shape = "x".join(str(n) if isinstance(n, int) else "n" for n in value(self._match.input).shape)
+        shape = "x".join(str(constant(n) or "n") for n in value(self._match.input).shape)
         return f"{' + '.join(self._match.launches[0].steps)[-120:]} on {shape[:70]}"
 
     def site(self) -> Site:
