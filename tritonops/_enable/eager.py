@@ -109,9 +109,10 @@ class _Takeover:
             return None, "its window is larger than its input"  # which torch refuses here alone
         if self._op in _PLANAR and x.is_cuda and not x.is_contiguous():  # stored so at once, which spares a copy
             keywords["out"] = x.new_empty(x.shape)
-        if x.is_cuda and torch.cuda.is_current_stream_capturing() and not self._operator.is_loaded((x,), keywords):
-            return None, "its kernel was not loaded before a CUDA graph capture began"
         try:
+            is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+            if is_capturing and not self._operator.definition.request((x,), keywords).is_loaded():
+                return None, "its kernel was not loaded before a CUDA graph capture began"
             result = self._operator.function(x, **keywords)
         except torch.OutOfMemoryError:
             raise
