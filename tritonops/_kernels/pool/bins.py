@@ -20,7 +20,7 @@ from ..common.axes import number
 from ..common.dependent import admit_next, await_previous
 from . import window_taps
 from .addressing import Place, bounds
-from .fold import Fold, Tensors, combine, empty, load_taps, merge, merge_lanes, sources_of
+from .fold import INDICES, VALUES, Fold, Tensors, combine, empty, load_taps, merge, merge_lanes, sources_of
 from .outputs import store_outputs
 from .reducing import reduce_windows
 from .window_axes import Job, coordinates, decode_all, decode_extents
@@ -91,9 +91,9 @@ def tritonops_pool_bins(
         store_outputs(tensors, cells, blocks, valid, extents, fold, WALK)
     else:
         offsets = (part * outputs + serial) * WALK.axes[0].patch + tl.arange(0, WALK.axes[0].patch)[None, :]
-        tl.store(tensors.partial_values + offsets, cells[0][0], valid)
+        tl.store(tensors.partial_values + offsets, cells[0][VALUES], valid)
         if fold.INDEXED:
-            tl.store(tensors.partial_indices + offsets, cells[0][1], valid)
+            tl.store(tensors.partial_indices + offsets, cells[0][INDICES], valid)
 
 
 @triton.jit
@@ -129,8 +129,8 @@ def _assign(WALK: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _merge_team(cell: tl.tuple, fold: Fold, TEAM: tl.constexpr) -> tl.tuple:
     """Gives every member its team's outcome."""
-    THREADS: tl.constexpr = cell[0].shape[0]
-    WIDTH: tl.constexpr = cell[0].shape[1]
+    THREADS: tl.constexpr = cell[VALUES].shape[0]
+    WIDTH: tl.constexpr = cell[VALUES].shape[1]
     TEAMS: tl.constexpr = THREADS // (TEAM.size * TEAM.across)
     if TEAM.size > 1:
         teams = merge_lanes([tl.reshape(tile, (TEAMS, TEAM.size, TEAM.across * WIDTH)) for tile in cell], fold)

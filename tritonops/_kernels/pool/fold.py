@@ -22,6 +22,9 @@ from ..common.epilogue import Activate, Real, accumulator, activate, real, trito
 from ..common.power import Power, raised
 from .indices import across_lanes, in_any_order, in_order
 
+# A cell's fields. It is no named tuple, since in Triton 3.6 one loses its names when it is added to another tuple.
+VALUES, INDICES = tl.constexpr(0), tl.constexpr(1)
+
 
 @dataclass(frozen=True)
 class Reducer:
@@ -182,9 +185,9 @@ def combine(earlier: tl.tuple, later: tl.tuple, fold: Fold) -> tl.tuple:
         if fold.INDEXED:
             cells += (in_order(earlier[i], later[i]),)
         elif fold.MAXIMUM:
-            cells += ((tl.maximum(earlier[i][0], later[i][0], propagate_nan=tl.PropagateNan.ALL),),)
+            cells += ((tl.maximum(earlier[i][VALUES], later[i][VALUES], propagate_nan=tl.PropagateNan.ALL),),)
         else:
-            cells += ((earlier[i][0] + later[i][0],),)
+            cells += ((earlier[i][VALUES] + later[i][VALUES],),)
     return cells
 
 
@@ -201,7 +204,7 @@ def merge(cell: tl.tuple, other: tl.tuple, fold: Fold) -> tl.tuple:
 @triton.jit
 def merge_lanes(cell: tl.tuple, fold: Fold) -> tl.tuple:
     """Along axis 1, in no particular order."""
-    values = cell[0]
+    values = cell[VALUES]
     if fold.MAXIMUM:
         nan = values != values  # which tl.max would drop
         best = tl.max(tl.where(nan, fold.FILL, values), 1, keep_dims=True).to(fold.DTYPE)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..common.epilogue import value_of
 from .addressing import bounds
-from .fold import Fold, Tensors, conclude
+from .fold import INDICES, VALUES, Fold, Tensors, conclude
 
 
 @triton.jit
@@ -50,6 +50,6 @@ def store_outputs(
                 rows += ((pointer, offset, mask & (output < extent.count) if step > 0 else mask, scale * factor),)
     for i in tl.static_range(len(rows)):
         pointer, offset, mask, scale = rows[i]
-        tl.store(pointer, conclude(cells[i][0], scale, fold), mask)
+        tl.store(pointer, conclude(cells[i][VALUES], scale, fold), mask)
         if fold.INDEXED:
-            tl.store(tensors.indices + offset, cells[i][1], mask)
+            tl.store(tensors.indices + offset, cells[i][INDICES], mask)

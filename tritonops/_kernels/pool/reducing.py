@@ -17,7 +17,7 @@ import triton.language as tl
 from ..common.axes import within
 from ..common.columns import join_columns, split_columns
 from .addressing import Cursor, Place, cursor_at_origin, moved
-from .fold import Fold, Tensors, combine, empty, load_taps
+from .fold import VALUES, Fold, Tensors, combine, empty, load_taps
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def _empty_cells(AXIS: tl.constexpr, fold: Fold, WALK: tl.constexpr) -> tl.tuple
 def _slide(rows: tl.tuple, fold: Fold, TAPS: tl.constexpr) -> tl.tuple:
     """From a tuple of cells for each position along an axis, the cells of its outputs, one output after another."""
     for i in tl.static_range(len(TAPS.steps)):
-        rows += (combine(rows[TAPS.steps[i][0]], rows[TAPS.steps[i][1]], fold),)
+        rows += (combine(rows[TAPS.steps[i].earlier], rows[TAPS.steps[i].later], fold),)
     cells = ()
     for i in tl.static_range(len(TAPS.outputs)):
         cells += rows[TAPS.outputs[i]]
@@ -120,17 +120,17 @@ def _reduce_row(vectors: tl.tuple, place: Place, fold: Fold, WALK: tl.constexpr)
     if len(TAPS.outputs) == 0:  # channels-last: this axis is not pooled
         cell = vectors[0]
     else:
-        taps = ()
+        taps = ()  # a cell for each position
         for i in tl.static_range(len(vectors)):
-            columns = [split_columns(tile) for tile in vectors[i]]
-            for lane in tl.static_range(len(columns[0])):
-                taps += (([column[lane] for column in columns],),)
-        for i in tl.static_range(len(TAPS.shuffles)):
-            tap = taps[TAPS.shuffles[i].cell][0][0]
-            taps += (((_shuffled(tap, place, fold, TAPS.shuffles[i].position, TAPS.shuffles[i].source_lane),),),)
-        outputs, cell = _slide(taps, fold, TAPS), ()
-        for i in tl.static_range(len(outputs[0])):
-            cell += (join_columns([output[i] for output in outputs]),)
+            fields = [split_columns(field) for field in vectors[i]]
+            for lane in tl.static_range(len(fields[VALUES])):
+                taps += ([columns[lane] for columns in fields],)
+        for i in tl.static_range(len(TAPS.shuffles)):  # of values alone: with indices, threads share nothing
+            values = taps[TAPS.shuffles[i].cell][VALUES]
+            taps += ((_shuffled(values, place, fold, TAPS.shuffles[i].position, TAPS.shuffles[i].source_lane),),)
+        outputs, cell = _slide([(tap,) for tap in taps], fold, TAPS), ()
+        for field in tl.static_range(len(outputs[0])):
+            cell += (join_columns([output[field] for output in outputs]),)
     return cell
 
 

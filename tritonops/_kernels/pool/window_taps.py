@@ -27,13 +27,21 @@ class Shuffle:
 
 
 @dataclass(frozen=True)
+class Step:
+    """Combines two cells, of which all the earlier one's taps come first in their window."""
+
+    earlier: int
+    later: int
+
+
+@dataclass(frozen=True)
 class Taps:
     """Cells are numbered in this order: the elements of `loads`, the `shuffles`, and the outcome of each step."""
 
     patch: int  # outputs per thread
     loads: tuple[Load, ...] = ()
     shuffles: tuple[Shuffle, ...] = ()
-    steps: tuple[tuple[int, int], ...] = ()  # each combines two cells
+    steps: tuple[Step, ...] = ()
     outputs: tuple[int, ...] = ()  # none where the loaded vector is the output as it stands
     rolled: bool = False  # a loop in place of all the above, over every `pitch`-th cell
     pitch: int = 1
@@ -95,16 +103,16 @@ def _covering(positions: Sequence[int], width: int) -> list[Load]:
 
 def _steps(
     windows: Sequence[Sequence[int]], cells: dict[int, int], period: int
-) -> tuple[tuple[tuple[int, int], ...], tuple[int, ...]]:
+) -> tuple[tuple[Step, ...], tuple[int, ...]]:
     """Steps and outputs, by van Herk's method: about three steps a window, however long.
 
     A window is cut where it crosses a multiple of `period`. Both parts grow outwards from the cut, so that all the
     windows which cross it share them.
     """
-    steps: dict[tuple[int, int], int] = {}
+    steps: dict[Step, int] = {}
 
-    def step(first: int, second: int) -> int:
-        return steps.setdefault((first, second), len(cells) + len(steps))
+    def step(earlier: int, later: int) -> int:
+        return steps.setdefault(Step(earlier, later), len(cells) + len(steps))
 
     outputs = []
     for window in windows:
