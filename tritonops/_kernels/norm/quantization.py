@@ -14,7 +14,7 @@ from ..._core.quantized import E4M3, FLOAT4, LEAST_E8M0_SCALE, TOPS, Format
 from ..._core.target import Target
 from ..common.axes import Constant, constants
 from .encoding import Encoding, bits_of, encode, float_of
-from .last_step import LastStep, LastStepArgs, row_tiles
+from .last_step import LastStep
 from .statistics import peaks
 from .swizzle import Swizzle, clear_padding, store_swizzled
 from .tiles import Operands, Tile, Tiling, locate_coarse, store
@@ -25,7 +25,7 @@ _LIFT = tl.constexpr(2.0**24)  # makes any denormal float32 a normal one
 
 class QuantizationArgs(NamedTuple):
     encoding: Encoding
-    swizzle: Swizzle | None
+    swizzle: Swizzle | tuple[()]  # or empty: Triton 3.6 cannot ask `is None` of a tuple that holds a None
     least_scale: float
     BLOCK: Constant  # 0 for the whole row
     POWER_OF_TWO: Constant
@@ -45,23 +45,25 @@ class Quantization(LastStep):
     def least_cols(self) -> int:
         return self.format.block or (2 if self.format.dtype == FLOAT4 else 1)
 
-    def argument(self, target: Target, length: int, cols: int, step_cols: int | None = None) -> LastStepArgs:
+    @property
+    def is_by_row(self) -> bool:
+        """Whether it computes one scale for each row."""
+        return self.format.block is None and self.format.scales_dtype is not None
+
+    def argument(self, target: Target, length: int, is_streamed: bool) -> QuantizationArgs:
         format, flat = self.format, self.swizzled_scales
-        by_row = format.block is None and format.scales_dtype is not None
-        options = QuantizationArgs(
+        return QuantizationArgs(
             Encoding.of(format.dtype, target),
-            Swizzle.of(self.rows, format.blocks(length), flat) if flat else None,
+            Swizzle.of(self.rows, format.blocks(length), flat) if flat else (),
             format.least_scale,
             **constants(BLOCK=format.block or 0, POWER_OF_TWO=format.power_of_two, NVFP4=format.is_nvfp4),
             **constants(SATURATES=format.saturates, DENORMAL=format.least_scale < torch.finfo(torch.float32).tiny),
-            HOLDS_ROW=tl.constexpr(by_row and not step_cols),
+            HOLDS_ROW=tl.constexpr(self.is_by_row and not is_streamed),
         )
-        reduce_peaks, walk = scale_rows if by_row and step_cols else None, constants(STEPS=0, BY_TILE=False)
-        return LastStepArgs(options, row_tiles, load_scale, store_quantized, reduce_peaks, **walk)
 
 
 @triton.jit
-def load_scale(tensors: Operands, tiling: Tiling, tiles: tl.tuple, quantization: QuantizationArgs) -> tl.tensor:
+def load_scale(tensors: Operands) -> tl.tensor:
     """The one that the call gives for the whole tensor."""
     scale = 1.0
     if tensors.static_scale is not None:
@@ -71,20 +73,19 @@ def load_scale(tensors: Operands, tiling: Tiling, tiles: tl.tuple, quantization:
 
 @triton.jit
 def store_quantized(
-    tensors: Operands, tiling: Tiling, tiles: tl.tuple, ys: tl.tuple, FIRST: tl.constexpr, scale: tl.tensor,
-    quantization: QuantizationArgs,
-) -> None:  # fmt: skip
+    tensors: Operands, tiling: Tiling, tiles: tl.tuple, ys: tl.tuple, scale: tl.tensor, quantization: QuantizationArgs
+) -> None:
     """`scale` is the tensor's, or from `streamed` that of each row."""
     if quantization.HOLDS_ROW:
         scale = scale_rows(tensors, tiling, tiles[0], peaks(ys, tiles, 0.0), quantization)
-    for k in tl.static_range(FIRST, len(ys)):
+    for k in tl.static_range(len(ys)):
         y = ys[k].to(tl.float32)
         if quantization.BLOCK > 0:
             y = _scale_blocks(tensors, tiling, tiles[k], y, 1.0 / scale, quantization)
         else:
             y = _divided(y, 1.0, scale, quantization)
         _store_codes(tensors, tiling, tiles[k], encode(y, quantization.encoding))
-    if quantization.swizzle is not None:
+    if len(quantization.swizzle) > 0:
         if tiles[0].start == 0:  # once, even where `streamed` takes many steps
             clear_padding(tensors, tiling, tiles[0], quantization.swizzle)
 
@@ -108,7 +109,7 @@ def _scale_blocks(
     SHAPE: tl.constexpr = (tiling.ROWS, tiling.COLS // BLOCK, BLOCK)
     scales = _scales(tl.reshape(tl.where(tile.valid, tl.abs(y), 0.0), SHAPE), inverse, quantization)
     stored = _as_stored(scales, tensors.scales, quantization)
-    if quantization.swizzle is None:
+    if len(quantization.swizzle) == 0:
         pointers, mask = locate_coarse(tensors.scales, tiling.strides.scales, tiling, tile, BLOCK)
         tl.store(pointers, stored, mask)
     else:

@@ -16,10 +16,10 @@ from ..common.axes import decode
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
 from ..common.space import Space, extent
-from .finish import finish, prefetch
+from .finish import LastStepArgs, finish, load_last_operands, place_tiles, prefetch
 from .formula import Formula, FormulaArgs, load_inputs, prologue, rstd_of
 from .heuristics.prefetch import prefetched_chunks
-from .last_step import PLAIN, LastStepArgs
+from .last_step import PLAIN
 from .rows import Row, row_layout
 from .statistics import reduce_tiles, store_statistics
 from .tiles import Operands, Tiling, first_tile
@@ -31,14 +31,14 @@ _LEAST_SHIFTED_CHUNKS = 5  # shifting masks a row's two outer tiles element by e
 def tritonops_norm_resident(
     tensors: Operands, tiling: Tiling, formula: FormulaArgs, last_step: LastStepArgs, PREFETCHED: tl.constexpr
 ) -> None:
-    tiles = last_step.tiles(tiling, first_tile(tiling, tl.program_id(0)), 0, tiling.RAGGED, last_step.options)
+    tiles = place_tiles(tiling, first_tile(tiling, tl.program_id(0)), 0, tiling.RAGGED, last_step)
     length = decode(tiling.cols, tiling.INDEX).to(formula.DTYPE)
     await_previous(tiling.DEPENDENT)
 
     # Load the rows, and as many of their parameters as the registers hold, so that a thread waits for memory once.
     inputs = load_inputs(tensors, tiling, tiles)
     parameters = prefetch(tensors, tiling, tiles, PREFETCHED)
-    loaded = last_step.load(tensors, tiling, tiles, last_step.options)
+    last_operands = load_last_operands(tensors, tiling, tiles, last_step)
     if PREFETCHED > 0:  # otherwise registers are short, and ptxas must be free to delay loads
         issue_loads()
 
@@ -50,7 +50,8 @@ def tritonops_norm_resident(
 
     # Normalize and store, unless the call wants only the statistics.
     if tensors.y is not None:
-        finish(tensors, tiling, formula, last_step, tiles, sums, mean, rstd_of(var, formula), parameters, loaded)
+        rstd = rstd_of(var, formula)
+        finish(tensors, tiling, formula, last_step, tiles, sums, mean, rstd, parameters, last_operands)
 
 
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
@@ -60,5 +61,5 @@ def build(space: Space, formula: Formula, config: Config, schedule: Schedule) ->
     may_shift = layout.chunks >= _LEAST_SHIFTED_CHUNKS and formula.last_step is PLAIN and not target.batch_invariant
     layout = replace(layout, may_shift=may_shift)
     prefetched = prefetched_chunks(space, formula, layout, warps) if config["prefetch"] else 0
-    steps = formula.argument(space, target), formula.last_step.argument(target, extent(space.reduced), cols)
+    steps = formula.argument(space, target), LastStepArgs.of(formula.last_step, target, extent(space.reduced), cols)
     layout.launch(schedule, tritonops_norm_resident, *steps, tl.constexpr(prefetched), warps=warps)

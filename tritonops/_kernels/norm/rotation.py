@@ -14,9 +14,8 @@ import triton
 import triton.language as tl
 
 from ..._core.geometry import cdiv
-from ..._core.target import Target
 from ..common.axes import Constant, constants
-from .last_step import LastStep, LastStepArgs
+from .last_step import LastStep
 from .tiles import Operands, Strides, Tile, Tiling, between, load, locate_coarse, store
 
 
@@ -33,6 +32,7 @@ class RotationArgs(NamedTuple):
     ROTATED: Constant  # how many of the tiles are; they come first
     INTERLEAVED: Constant
     BY_PAIR: Constant
+    STEPS: Constant  # in which `streamed` covers the longest piece
 
 
 @dataclass(frozen=True)
@@ -49,24 +49,21 @@ class Rotation(LastStep):
         rotated, rest = [self.size] if self.interleaved else [self.size // 2] * 2, int(length) - self.size
         return rotated + [rest] * (rest > 0)
 
-    def argument(self, target: Target, length: int, cols: int, step_cols: int | None = None) -> LastStepArgs:
+    def argument(self, length: int, cols: int, step_cols: int | None) -> RotationArgs:
         pieces, spans = self.pieces(length), []
         for piece, end in zip(pieces, itertools.accumulate(pieces), strict=True):
             for at in range(0, step_cols or piece, cols):
                 is_ragged = bool(piece % step_cols) if step_cols else at + cols > piece
                 spans.append(Span(**constants(START=end - piece + at, END=end, RAGGED=is_ragged)))
         rotated = sum(span.END.value <= self.size for span in spans)
-        options = RotationArgs(
-            tuple(spans), **constants(ROTATED=rotated, INTERLEAVED=self.interleaved, BY_PAIR=self.by_pair)
+        steps = cdiv(max(pieces), step_cols) if step_cols else 1
+        return RotationArgs(
+            tuple(spans), **constants(ROTATED=rotated, INTERLEAVED=self.interleaved, BY_PAIR=self.by_pair, STEPS=steps)
         )
-        walk = constants(STEPS=cdiv(max(pieces), step_cols) if step_cols else 0, BY_TILE=False)
-        return LastStepArgs(options, tiles_by_pieces, load_angles, store_rotated, None, **walk)
 
 
 @triton.jit
-def tiles_by_pieces(
-    tiling: Tiling, first: Tile, start: tl.tensor, RAGGED: tl.constexpr, rotation: RotationArgs
-) -> tl.tuple:
+def tiles_by_pieces(tiling: Tiling, first: Tile, start: tl.tensor, rotation: RotationArgs) -> tl.tuple:
     """The tiles of each piece, from `start` columns into it."""
     return [between(tiling, first, first.start + start + span.START, span.END, span.RAGGED) for span in rotation.spans]
 
@@ -108,12 +105,12 @@ def _rotate_half(ys: tl.tuple, k: tl.constexpr, rotation: RotationArgs) -> tl.te
 
 @triton.jit
 def store_rotated(
-    tensors: Operands, tiling: Tiling, tiles: tl.tuple, ys: tl.tuple, FIRST: tl.constexpr, angles: tl.tuple,
+    tensors: Operands, tiling: Tiling, tiles: tl.tuple, ys: tl.tuple, cosines: tl.tuple, sines: tl.tuple,
     rotation: RotationArgs,
 ) -> None:  # fmt: skip
-    for k in tl.static_range(FIRST, len(ys)):
+    for k in tl.static_range(len(ys)):
         y = ys[k]
         if k < rotation.ROTATED:
-            cos, sin = [values[k % len(values)].to(y.dtype) for values in angles]
+            cos, sin = cosines[k % len(cosines)].to(y.dtype), sines[k % len(sines)].to(y.dtype)
             y = y * cos + _rotate_half(ys, k, rotation) * sin
         store(tensors.y, tiling.strides.y, tiling, tiles[k], y)

@@ -11,10 +11,10 @@ from ..common.axes import decode
 from ..common.dependent import await_previous
 from ..common.fence import issue_loads
 from ..common.space import Space, extent
-from .finish import finish, prefetch
+from .finish import LastOperands, LastStepArgs, finish, load_last_operands, place_tiles, prefetch
 from .formula import Formula, FormulaArgs, epilogue, load_inputs, prologue, rstd_of
 from .heuristics.streamed import MOST_STEPS
-from .last_step import LastStepArgs
+from .quantization import scale_rows
 from .rows import row_layout
 from .statistics import peaks, reduce_columns, store_statistics
 from .tiles import INPUTS, Operands, Tile, Tiling, first_tile, side_by_side
@@ -35,17 +35,21 @@ def tritonops_norm_streamed(
 
     if tensors.y is not None:
         rstd = rstd_of(var, formula)
-        steps = (length - 1) // STEP + 1 if last_step.STEPS == 0 else tl.cast(last_step.STEPS, tiling.INDEX)
-        if last_step.reduce_peaks is not None:
+        steps = (length - 1) // STEP + 1
+        if last_step.rotation is not None:
+            steps = tl.cast(last_step.rotation.STEPS, tiling.INDEX)
+        if last_step.SCALES_ROWS:
             lanes = _peaks_of_result(tensors, tiling, formula, first, mean, rstd, steps, STAGES)
-            loaded = last_step.reduce_peaks(tensors, tiling, first, lanes, last_step.options)
+            row_scales = scale_rows(tensors, tiling, first, lanes, last_step.quantization)
         for step in tl.range(steps, num_stages=STAGES):
             start = (steps - 1 - step) * STEP  # backwards, since what was read last is likeliest to be in L2
-            tiles = last_step.tiles(tiling, first, start, tiling.CHUNKS, last_step.options)
-            if last_step.reduce_peaks is None:
-                loaded = last_step.load(tensors, tiling, tiles, last_step.options)
+            tiles = place_tiles(tiling, first, start, tiling.CHUNKS, last_step)
+            if last_step.SCALES_ROWS:
+                last_operands = LastOperands((), (), row_scales)
+            else:
+                last_operands = load_last_operands(tensors, tiling, tiles, last_step)
             sums, parameters = _load_step(tensors, tiling, formula, tiles, STAGES, LAST_USE=True)
-            finish(tensors, tiling, formula, last_step, tiles, sums, mean, rstd, parameters, loaded)
+            finish(tensors, tiling, formula, last_step, tiles, sums, mean, rstd, parameters, last_operands)
 
 
 @triton.jit
@@ -81,9 +85,9 @@ def _peaks_of_result(
 def build(space: Space, formula: Formula, config: Config, schedule: Schedule) -> None:
     target, cols, chunks = schedule.target, config["cols"], config["chunks"]
     assume(extent(space.reduced) <= MOST_STEPS * cols * chunks)  # a graph then has a split for longer ones
-    last_step = formula.last_step.argument(target, extent(space.reduced), cols, cols * chunks)
+    last_step = LastStepArgs.of(formula.last_step, target, extent(space.reduced), cols, cols * chunks)
     if "y" in space.views:
-        rereads = 1 if last_step.reduce_peaks is None else 2
+        rereads = 2 if last_step.SCALES_ROWS else 1
         schedule.reread_bytes = rereads * sum(space.views[role].nbytes for role in INPUTS if role in space.views)
     arguments = formula.argument(space, target), last_step, tl.constexpr(config["stages"])
     row_layout(space, config, chunks).launch(schedule, tritonops_norm_streamed, *arguments, warps=config["warps"])
