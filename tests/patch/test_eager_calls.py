@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tritonops
 from tritonops._integration.operator import Operator
 from tritonops._patch import shortcuts, swap, thresholds
+from tritonops._tuning import warming
 
 pytestmark = pytest.mark.filterwarnings("error:tritonops")
 SHAPE = (2, 8, 3, 8)
@@ -177,6 +178,15 @@ def test_tracing_invariance_and_all_give_our_op_at_any_size():
     assert ops_run(make_fx(twin)(x), x) == EVERY_OP
     with tritonops.batch_invariant():
         assert ops_run(twin, x) == EVERY_OP
+
+
+@pytest.mark.gpu
+def test_a_warm_up_sees_a_small_call_since_a_larger_one_would_compile(monkeypatch):
+    monkeypatch.setattr(warming, "_warm", (seen := []).append)
+    twin, x = patched(nn.LayerNorm(8).cuda(), replace="gains"), randn(2, 8)
+    with tritonops.warm_up():
+        twin(x)
+    assert [request.op for request in seen] == ["layer_norm"]
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ from .._compat.dispatch import (
 )
 from .._ops.forwards import kernel, own_copy
 from .._runtime.invariance import is_batch_invariant
+from .._runtime.planning import plans
 from . import calls
 from .choice import Chooser
 from .fallback import is_exporting_onnx, warn_once
@@ -111,7 +112,7 @@ def _make_subclass(original: Any) -> type[nn.Module]:
         patch = self._tritonops
         # Tracers other than Dynamo pass a tensor subclass or set a dispatch mode.
         if not is_dynamo_compiling() and type(x) is Tensor and patch is not None and not dispatch_modes():
-            if x.numel() < patch.threshold and x.is_cuda and not is_batch_invariant():
+            if x.numel() < patch.threshold and x.is_cuda and not (is_batch_invariant() or plans.warming):
                 return original.forward(self, x, *args, **kwargs) if args or kwargs else original.forward(self, x)
             if patch.shortcuts and not _is_intercepted():
                 if (result := patch.shortcuts.take(self, (x, *args), kwargs)) is not None:
