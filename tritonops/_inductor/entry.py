@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection
 
 import torch
 import triton.language as tl
-from triton.runtime import KernelInterface
 
 from .._compat.flat import Kernel, KernelCall, Size
 from .._core import release
@@ -68,8 +67,6 @@ class _Writer:
         """Specialized as Triton's JIT would specialize it."""
         if isinstance(value, tuple):
             return self._tuple(value, list(map(self.argument, value)))
-        if isinstance(value, KernelInterface):
-            return self.imported(value.fn)
         if isinstance(value, Computed):
             return f"{self.imported(value.function.fn)}({self._integer(value.size)})"
         if isinstance(value, (float, torch.SymFloat)):  # as its bits, since C++ wrappers cannot spell every float

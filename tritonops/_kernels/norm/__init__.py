@@ -1,1 +1,1 @@
-"""Kernels that reduce to statistics and apply them."""
+"""Kernels that reduce to statistics and apply them. The files here choose a walk for each kind of problem."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
 from ..common.space import Space, extent
-from .apply import ApplyTile, launch, layout
-from .formula import Formula
-from .heuristics.apply import candidates, heuristic
+from .shared.formula import Formula
+from .walks.apply import ApplyTile, launch, layout
+from .walks.heuristics.apply import candidates, heuristic
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import is_symbolic
 from ..._core.target import Target
 from ..common.space import Space, extent
-from . import resident, streamed
-from .formula import Formula
-from .heuristics import algorithm
-from .heuristics.streamed import all_rounders
-from .last_step import PLAIN
-from .split import TwoPasses
+from .shared.formula import Formula
+from .shared.last_step import PLAIN
+from .walks import resident, streamed
+from .walks.heuristics import algorithm
+from .walks.heuristics.streamed import all_rounders
+from .walks.split import TwoPasses
 
 
 @dataclass(frozen=True)

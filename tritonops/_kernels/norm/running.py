@@ -15,11 +15,11 @@ from ..common.axes import decode
 from ..common.dependent import await_previous
 from ..common.epilogue import real, value_of
 from ..common.space import Dim, extent, leading
-from .formula import FormulaArgs
-from .layout import Layout
 from .reduction import Reduction
-from .statistics import store_statistics
-from .tiles import Operands, Tiling, first_tile, load, moved
+from .shared.formula import FormulaArgs
+from .shared.layout import Layout
+from .shared.statistics import store_statistics
+from .shared.tiles import Operands, Tiling, first_tile, load, moved
 
 _CHANNELS, _SAMPLES = 32, 16
 

@@ -12,7 +12,7 @@ from ..._core.activation import Activation, parse_activation
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
-from ..._kernels.norm.formula import Formula
+from ..._kernels.norm.shared.formula import Formula
 from ..._reference import fused as reference
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import dimensions, formatted_like, require_floats

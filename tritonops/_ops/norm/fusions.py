@@ -16,8 +16,8 @@ from ..._core.schedule import Problem, Sizes
 from ..._kernels.common.epilogue import accumulator
 from ..._kernels.common.space import Space
 from ..._kernels.norm.elementwise import Elementwise
-from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.reduction import Reduction
+from ..._kernels.norm.shared.formula import Formula
 from ..._reference.fused import activate, take_steps
 from ..._runtime.planning import Call, Result, Views, result_slot
 from ..checks import require_broadcast, require_floats, require_shape

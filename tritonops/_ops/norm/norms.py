@@ -15,7 +15,7 @@ from ..._integration.definition import Facts, Sharding, autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints, Shape
 from ..._kernels.common.epilogue import accumulator
-from ..._kernels.norm.formula import Formula, Scale
+from ..._kernels.norm.shared.formula import Formula, Scale
 from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import (

@@ -28,8 +28,8 @@ from ..._core.quantized import (
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, Sharding
 from ..._integration.operator import operator
-from ..._kernels.norm.formula import Formula
-from ..._kernels.norm.quantization import Quantization
+from ..._kernels.norm.last_steps.quantization import Quantization
+from ..._kernels.norm.shared.formula import Formula
 from ..._reference import norms as reference
 from ..._reference.quantization import divisors, scales_of, swizzled
 from ..._runtime.planning import Arguments, Call, Views

@@ -16,7 +16,7 @@ from ..._core.schedule import Problem
 from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
-from ..._kernels.norm.formula import Formula, Measure
+from ..._kernels.norm.shared.formula import Formula, Measure
 from ..._reference import norms as reference
 from ..._reference.fused import activate, affine
 from ..._runtime.planning import Call, Views

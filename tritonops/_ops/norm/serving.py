@@ -12,9 +12,9 @@ from ..._core.geometry import View
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts
 from ..._integration.operator import operator
-from ..._kernels.norm.formula import Formula
-from ..._kernels.norm.rotation import Rotation
-from ..._kernels.norm.tiles import ANGLES
+from ..._kernels.norm.last_steps.rotation import Rotation
+from ..._kernels.norm.shared.formula import Formula
+from ..._kernels.norm.shared.tiles import ANGLES
 from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import contiguous, require_broadcast, require_floats, require_rank, require_shape

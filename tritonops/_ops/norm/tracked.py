@@ -17,8 +17,8 @@ from ..._core.schedule import Problem
 from ..._integration.definition import Facts, Sharding
 from ..._integration.operator import operator
 from ..._kernels.norm.elementwise import WithAside
-from ..._kernels.norm.formula import Formula
 from ..._kernels.norm.running import TrackedInstances
+from ..._kernels.norm.shared.formula import Formula
 from ..._reference import norms as reference
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, formatted_like, require_floats, require_rank, require_shape

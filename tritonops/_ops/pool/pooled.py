@@ -16,7 +16,7 @@ from ..._core.schedule import Problem, Sizes
 from ..._core.windows import Windows
 from ..._integration.definition import Facts, Sharding
 from ..._integration.schema import FLOATS
-from ..._kernels.norm.formula import Formula
+from ..._kernels.norm.shared.formula import Formula
 from ..._kernels.pool.fold import SOURCES, Reducer, Tensors, integer_bounds
 from ..._kernels.pool.pooling import Pooling
 from ..._reference import pooling as reference

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.axes import Constant, Number, decode
-from ..common.epilogue import Real, activate, exp, value_of
-from ..common.fence import issue_loads
-from ..common.reproducible import reproducible_sum
+from ...common.axes import Constant, Number, decode
+from ...common.epilogue import Real, activate, exp, value_of
+from ...common.fence import issue_loads
+from ...common.reproducible import reproducible_sum
 from .formula import FormulaArgs, load_inputs, prologue
 from .tiles import Operands, Strides, Tile, Tiling, await_loads, load, side_by_side, store
 

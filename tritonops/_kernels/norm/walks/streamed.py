@@ -5,19 +5,19 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..._core.schedule import Config, Schedule
-from ..._core.symbolic import assume
-from ..common.axes import decode
-from ..common.dependent import await_previous
-from ..common.fence import issue_loads
-from ..common.space import Space, extent
-from .finish import LastOperands, LastStepArgs, finish, load_last_operands, place_tiles, prefetch
-from .formula import Formula, FormulaArgs, epilogue, load_inputs, prologue, rstd_of
+from ...._core.schedule import Config, Schedule
+from ...._core.symbolic import assume
+from ...common.axes import decode
+from ...common.dependent import await_previous
+from ...common.fence import issue_loads
+from ...common.space import Space, extent
+from ..last_steps.finish import LastOperands, LastStepArgs, finish, load_last_operands, place_tiles, prefetch
+from ..last_steps.quantization import scale_rows
+from ..shared.formula import Formula, FormulaArgs, epilogue, load_inputs, prologue, rstd_of
+from ..shared.statistics import peaks, reduce_columns, store_statistics
+from ..shared.tiles import INPUTS, Operands, Tile, Tiling, first_tile, side_by_side
 from .heuristics.streamed import MOST_STEPS
-from .quantization import scale_rows
 from .rows import row_layout
-from .statistics import peaks, reduce_columns, store_statistics
-from .tiles import INPUTS, Operands, Tile, Tiling, first_tile, side_by_side
 
 
 @triton.jit

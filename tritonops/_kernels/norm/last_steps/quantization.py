@@ -9,15 +9,15 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.geometry import View
-from ..._core.quantized import E4M3, FLOAT4, LEAST_E8M0_SCALE, TOPS, Format
-from ..._core.target import Target
-from ..common.axes import Constant, constants
+from ...._core.geometry import View
+from ...._core.quantized import E4M3, FLOAT4, LEAST_E8M0_SCALE, TOPS, Format
+from ...._core.target import Target
+from ...common.axes import Constant, constants
+from ..shared.last_step import LastStep
+from ..shared.statistics import peaks
+from ..shared.tiles import Operands, Tile, Tiling, locate_coarse, store
 from .encoding import Encoding, bits_of, encode, float_of
-from .last_step import LastStep
-from .statistics import peaks
 from .swizzle import Swizzle, clear_padding, store_swizzled
-from .tiles import Operands, Tile, Tiling, locate_coarse, store
 
 _MOST_NVFP4_SCALE, _MOST_E8M0_SCALE = tl.constexpr(TOPS[E4M3]), tl.constexpr(1 / LEAST_E8M0_SCALE)
 _LIFT = tl.constexpr(2.0**24)  # makes any denormal float32 a normal one

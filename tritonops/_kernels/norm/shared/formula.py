@@ -9,13 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.activation import Activation
-from ..._core.fused import PROLOGUE
-from ..._core.target import Target
-from ..common.affine import affine
-from ..common.axes import Constant, constants
-from ..common.epilogue import Activate, Real, accumulator, activate, exp, real, triton_dtype, value_of
-from ..common.space import Space
+from ...._core.activation import Activation
+from ...._core.fused import PROLOGUE
+from ...._core.target import Target
+from ...common.affine import affine
+from ...common.axes import Constant, constants
+from ...common.epilogue import Activate, Real, accumulator, activate, exp, real, triton_dtype, value_of
+from ...common.space import Space
 from .last_step import PLAIN, LastStep
 from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2, powers_of_two
-from ...._core.schedule import Config
-from ...common.space import Space, extent
-from ..formula import Formula
+from ....._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2, powers_of_two
+from ....._core.schedule import Config
+from ....common.space import Space, extent
+from ...shared.formula import Formula
 from ..rows import Row, is_strided
 
 # What fits.

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._core.geometry import cdiv
-from ..common.axes import Constant, constants
-from .last_step import LastStep
-from .tiles import Operands, Strides, Tile, Tiling, between, load, locate_coarse, store
+from ...._core.geometry import cdiv
+from ...common.axes import Constant, constants
+from ..shared.last_step import LastStep
+from ..shared.tiles import Operands, Strides, Tile, Tiling, between, load, locate_coarse, store
 
 
 class Span(NamedTuple):

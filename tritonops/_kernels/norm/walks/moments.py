@@ -9,19 +9,27 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp
-from ..._core.schedule import Schedule
-from ..._core.symbolic import assume, example, is_symbolic, known
-from ..._core.target import Target
-from ..common.axes import decode, number
-from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import real, value_of
-from ..common.fence import issue_loads
-from ..common.space import Dim, Space, extent, fold, leading, wasted
-from .formula import Formula, FormulaArgs
-from .layout import Layout
-from .statistics import Parts, load_parts, load_sums, merge_parts, reduce_columns, reduce_tiles, store_statistics
-from .tiles import INPUTS, PARTIALS, STATISTICS, Operands, Tiling, first_tile, offset_of, side_by_side, store
+from ...._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp
+from ...._core.schedule import Schedule
+from ...._core.symbolic import assume, example, is_symbolic, known
+from ...._core.target import Target
+from ...common.axes import decode, number
+from ...common.dependent import admit_next, await_previous
+from ...common.epilogue import real, value_of
+from ...common.fence import issue_loads
+from ...common.space import Dim, Space, extent, fold, leading, wasted
+from ..shared.formula import Formula, FormulaArgs
+from ..shared.layout import Layout
+from ..shared.statistics import (
+    Parts,
+    load_parts,
+    load_sums,
+    merge_parts,
+    reduce_columns,
+    reduce_tiles,
+    store_statistics,
+)
+from ..shared.tiles import INPUTS, PARTIALS, STATISTICS, Operands, Tiling, first_tile, offset_of, side_by_side, store
 
 CHUNKS = 4  # of one step: 64 bytes in flight for each thread
 _MOST_PARTS = 8192  # one program merges them in registers

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ...._core.geometry import cdiv, clamp
-from ...._core.symbolic import example, known
-from ...common.space import Space, extent
-from ..formula import Formula
-from ..layout import Layout
+from ....._core.geometry import cdiv, clamp
+from ....._core.symbolic import example, known
+from ....common.space import Space, extent
+from ...shared.formula import Formula
+from ...shared.layout import Layout
+from ...shared.tiles import ANGLES, INPUTS, PARAMETERS
 from ..rows import is_strided
-from ..tiles import ANGLES, INPUTS, PARAMETERS
 
 _DATA_REGISTERS = 88  # of a thread: with addresses and temporaries it stays under 128, so 16 warps fit a multiprocessor
 _PROGRAM_DATA_REGISTERS = 1536  # of one lane of all its warps: three quarters of a multiprocessor's 2048

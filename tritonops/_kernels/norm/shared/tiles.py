@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._core.fused import EPILOGUE, PRE_STATISTICS, PROLOGUE
-from ..common.axes import Constant, Number, decode, within
+from ...._core.fused import EPILOGUE, PRE_STATISTICS, PROLOGUE
+from ...common.axes import Constant, Number, decode, within
 
 # The roles of a kernel's tensors. formula.py says what `mean` and `var` are for each op.
 INPUTS = ("x", *PROLOGUE, *PRE_STATISTICS)

@@ -11,18 +11,18 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from ..._core.schedule import Config, Schedule
-from ..common.axes import decode
-from ..common.dependent import await_previous
-from ..common.fence import issue_loads
-from ..common.space import Space, extent
-from .finish import LastStepArgs, finish, load_last_operands, place_tiles, prefetch
-from .formula import Formula, FormulaArgs, load_inputs, prologue, rstd_of
+from ...._core.schedule import Config, Schedule
+from ...common.axes import decode
+from ...common.dependent import await_previous
+from ...common.fence import issue_loads
+from ...common.space import Space, extent
+from ..last_steps.finish import LastStepArgs, finish, load_last_operands, place_tiles, prefetch
+from ..shared.formula import Formula, FormulaArgs, load_inputs, prologue, rstd_of
+from ..shared.last_step import PLAIN
+from ..shared.statistics import reduce_tiles, store_statistics
+from ..shared.tiles import Operands, Tiling, first_tile
 from .heuristics.prefetch import prefetched_chunks
-from .last_step import PLAIN
 from .rows import Row, row_layout
-from .statistics import reduce_tiles, store_statistics
-from .tiles import Operands, Tiling, first_tile
 
 _LEAST_SHIFTED_CHUNKS = 5  # shifting masks a row's two outer tiles element by element, which must stay a small part
 

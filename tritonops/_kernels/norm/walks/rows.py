@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..._core.geometry import cdiv
-from ..._core.schedule import Config
-from ..._core.symbolic import at_most, example
-from ..common.space import Space, extent, leading
-from .formula import Formula
-from .layout import Layout
+from ...._core.geometry import cdiv
+from ...._core.schedule import Config
+from ...._core.symbolic import at_most, example
+from ...common.space import Space, extent, leading
+from ..shared.formula import Formula
+from ..shared.layout import Layout
 
 
 @dataclass(frozen=True)

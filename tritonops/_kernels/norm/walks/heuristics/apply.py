@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...._core.geometry import ceil_pow2, clamp, powers_of_two
-from ...common.space import Space, extent, wasted
+from ....._core.geometry import ceil_pow2, clamp, powers_of_two
+from ....common.space import Space, extent, wasted
 from ..apply import ApplyTile, shared_dim, transposed_dim, walked_dims
 
 _WARPS = 4  # one for each of a multiprocessor's schedulers

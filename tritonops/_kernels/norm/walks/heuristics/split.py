@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...._core.geometry import powers_of_two
-from ...._core.schedule import Config, Schedule
-from ...._core.target import Target
-from ...common.space import Space, wasted
+from ....._core.geometry import powers_of_two
+from ....._core.schedule import Config, Schedule
+from ....._core.target import Target
+from ....common.space import Space, wasted
+from ...shared.tiles import INPUTS
 from .. import merged, moments
 from ..split import TwoPasses, apply_tile_of, with_apply_tile
-from ..tiles import INPUTS
 from . import apply
 
 # The first pass.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...._core.geometry import VECTOR_BYTES, cdiv
-from ...._core.schedule import Config
-from ...._core.target import Target
-from ...common.space import Space, extent
+from ....._core.geometry import VECTOR_BYTES, cdiv
+from ....._core.schedule import Config
+from ....._core.target import Target
+from ....common.space import Space, extent
+from ...shared.formula import Formula
+from ...shared.last_step import PLAIN
 from .. import moments
-from ..formula import Formula
-from ..last_step import PLAIN
 from ..rows import is_strided
 from ..split import TwoPasses
 from . import resident, streamed

@@ -5,15 +5,15 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..._core.geometry import cdiv, ceil_pow2, clamp
-from ..._core.schedule import Schedule
-from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import value_of
-from ..common.space import Space, extent
-from .formula import FormulaArgs
+from ...._core.geometry import cdiv, ceil_pow2, clamp
+from ...._core.schedule import Schedule
+from ...common.dependent import admit_next, await_previous
+from ...common.epilogue import value_of
+from ...common.space import Space, extent
+from ..shared.formula import FormulaArgs
+from ..shared.statistics import Parts, load_parts, merge_parts
+from ..shared.tiles import Operands
 from .moments import Partials
-from .statistics import Parts, load_parts, merge_parts
-from .tiles import Operands
 
 _TILE = 8192
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._core.geometry import View
-from ..._core.quantized import swizzled_sizes
-from ..common.axes import Constant, Number, constants, decode, number
-from .tiles import Operands, Tile, Tiling, offset_of
+from ...._core.geometry import View
+from ...._core.quantized import swizzled_sizes
+from ...common.axes import Constant, Number, constants, decode, number
+from ..shared.tiles import Operands, Tile, Tiling, offset_of
 
 _PADDING_LANES = tl.constexpr(512)  # stores that a program makes at once to clear padded rows
 

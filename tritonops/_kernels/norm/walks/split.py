@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..._core.fused import EPILOGUE, PROLOGUE
-from ..._core.geometry import cdiv
-from ..._core.schedule import Config, Schedule
-from ..._core.symbolic import is_symbolic, known
-from ..common.space import Space, extent
+from ...._core.fused import EPILOGUE, PROLOGUE
+from ...._core.geometry import cdiv
+from ...._core.schedule import Config, Schedule
+from ...._core.symbolic import is_symbolic, known
+from ...common.space import Space, extent
+from ..shared.formula import Formula
+from ..shared.layout import Layout
+from ..shared.tiles import INPUTS, PARTIALS, STATISTICS
 from . import apply, merged, moments, response, slabs
-from .formula import Formula
-from .layout import Layout
-from .tiles import INPUTS, PARTIALS, STATISTICS
 
 
 @dataclass(frozen=True)

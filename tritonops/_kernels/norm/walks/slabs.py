@@ -14,17 +14,17 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.geometry import cdiv
-from ..._core.schedule import Schedule
-from ..common.axes import Number, decode, number
-from ..common.dependent import admit_next, await_previous
-from ..common.space import Dim, collapse, extent
+from ...._core.geometry import cdiv
+from ...._core.schedule import Schedule
+from ...common.axes import Number, decode, number
+from ...common.dependent import admit_next, await_previous
+from ...common.space import Dim, collapse, extent
+from ..shared.formula import FormulaArgs
+from ..shared.layout import Layout
+from ..shared.tiles import Operands, Tiling
 from .apply import apply_tiles
-from .formula import FormulaArgs
-from .layout import Layout
 from .merged import Merge
 from .moments import Partials, take_partials
-from .tiles import Operands, Tiling
 
 _ROLE = "partial_var"
 _CLEARED = 1024  # counters, by one program

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...._core.geometry import ceil_pow2, clamp
-from ...._core.schedule import Config
-from ...common.space import Space, extent
-from ..formula import Formula
+from ....._core.geometry import ceil_pow2, clamp
+from ....._core.schedule import Config
+from ....common.space import Space, extent
+from ...shared.formula import Formula
 from ..rows import is_strided
 
 MOST_STEPS = 1024  # a lane adds up its steps one after another, so more would cost digits

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._core.geometry import cdiv, ceil_pow2
-from ..._core.symbolic import example, is_symbolic, known
-from ..common.axes import Constant, Number, constants, decode, number
-from ..common.epilogue import value_of
-from ..common.space import collapse, extent
-from .formula import Formula, FormulaArgs, rstd_of
-from .layout import Layout
-from .statistics import Parts, load_parts, merge_parts
-from .tiles import Operands, Tile, Tiling, offset_of
+from ...._core.geometry import cdiv, ceil_pow2
+from ...._core.symbolic import example, is_symbolic, known
+from ...common.axes import Constant, Number, constants, decode, number
+from ...common.epilogue import value_of
+from ...common.space import collapse, extent
+from ..shared.formula import Formula, FormulaArgs, rstd_of
+from ..shared.layout import Layout
+from ..shared.statistics import Parts, load_parts, merge_parts
+from ..shared.tiles import Operands, Tile, Tiling, offset_of
 
 SHARE = 4  # elements of the input that a program should have for each partial result that it merges
 LEAST_SHARE = 3  # the same, where slabs depend on the merge and would save a whole read

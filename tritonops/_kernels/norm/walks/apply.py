@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ..._core.geometry import clamp
-from ..._core.schedule import Schedule
-from ..._core.symbolic import example, known
-from ..common.axes import number
-from ..common.dependent import await_previous
-from ..common.fence import issue_loads
-from ..common.space import Dim, Space, collapse, extent, fold, leading
-from .formula import FormulaArgs, epilogue, load_inputs, load_parameters, prologue, rstd_of
-from .layout import Layout
+from ...._core.geometry import clamp
+from ...._core.schedule import Schedule
+from ...._core.symbolic import example, known
+from ...common.axes import number
+from ...common.dependent import await_previous
+from ...common.fence import issue_loads
+from ...common.space import Dim, Space, collapse, extent, fold, leading
+from ..shared.formula import FormulaArgs, epilogue, load_inputs, load_parameters, prologue, rstd_of
+from ..shared.layout import Layout
+from ..shared.tiles import Operands, Tiling, await_loads, first_tile, load, stacked, store
 from .merged import Merge, load_partials, statistics_of
-from .tiles import Operands, Tiling, await_loads, first_tile, load, stacked, store
 
 _SHORT_SHEET = 8  # tiles across, under which a ragged last one wastes enough to take in several pixels at once
 

@@ -13,9 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.quantized import FLOAT4, TOPS
-from ..._core.target import INTERPRETING, Target
-from ..common.axes import Constant, constants
+from ...._core.quantized import FLOAT4, TOPS
+from ...._core.target import INTERPRETING, Target
+from ...common.axes import Constant, constants
 
 _FLOAT8 = {torch.float8_e4m3fn: (tl.float8e4nv, 3, 7), torch.float8_e5m2: (tl.float8e5, 2, 15)}
 _COMPILED = tl.constexpr(not INTERPRETING)  # the interpreter's conversion to float8 rounds wrongly

@@ -10,11 +10,11 @@ from typing import Any
 import triton.language as tl
 from triton import JITFunction
 
-from ..._core.geometry import View, cdiv
-from ..._core.schedule import Schedule
-from ..._core.symbolic import common_factor, example, is_symbolic, known, larger
-from ..common.axes import Number, constants, index_type, number, stride_of
-from ..common.space import Dim, collapse, extent
+from ...._core.geometry import View, cdiv
+from ...._core.schedule import Schedule
+from ...._core.symbolic import common_factor, example, is_symbolic, known, larger
+from ...common.axes import Number, constants, index_type, number, stride_of
+from ...common.space import Dim, collapse, extent
 from .tiles import PARTIALS, RESULTS, SCALES, Operands, Strides, Term, Tiling
 
 _SHORT = 256  # elements: of longer runs, only whether whole vectors divide them is worth a kernel of its own

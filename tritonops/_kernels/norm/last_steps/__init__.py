@@ -1,0 +1,1 @@
+"""What can follow the epilogue where a program holds whole rows: a rotation or a quantization."""

@@ -1,0 +1,1 @@
+"""The steps that all walks share: addressing, prologue and epilogue, and statistics."""
