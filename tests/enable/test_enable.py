@@ -76,6 +76,18 @@ def test_by_default_only_what_gains_is_met(monkeypatch):
     assert taken(function, image(), skip="instance_norm") == ["adaptive_avg_pool2d"]
 
 
+def test_what_a_skipped_op_is_made_of_stays_torchs():
+    assert taken(F.instance_norm, image(), replace="all", skip="instance_norm") == []
+    assert taken(lambda x: F.avg_pool1d(x[0], 2), image(), replace="all", skip="avg_pool1d") == []
+    assert [entry.outcome for entry in taken.enabled.report.left] == ["skip names it"]
+
+
+def test_a_repeated_call_follows_its_arguments():
+    x, weight = image(), torch.rand(8, device=DEVICE)
+    variants = [(x, 2, weight), (x, 2, 2 * weight), (x, 4, weight), (x, 2, None, weight), (x, 2, weight, None, 0.5)]
+    assert len(taken(lambda: [F.group_norm(*each) for each in variants * 3])) == 15
+
+
 def test_it_holds_on_every_thread_until_it_is_disabled():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
@@ -126,6 +138,13 @@ def test_traces_and_exports_are_the_same(mode):
     wanted = traces()
     with tritonops.enable("all"):
         assert traces() == wanted
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_stays_torchs():
+    nested = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)])
+    weight = torch.ones(4)
+    assert taken(lambda: F.layer_norm(nested, (4,), weight, weight).unbind(), replace="all") == []
 
 
 def test_what_torch_refuses_is_refused_by_torch():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,23 +16,29 @@ Kernel = Callable[..., Any]  # takes the dispatcher's keys, and then the op's ar
 _BELOW_SELECTION = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 
+def aten_op(name: str) -> Any:
+    return getattr(torch.ops.aten, name).default
+
+
 @contextlib.contextmanager
 def in_front_of(overload: Any, wrap: Callable[[Kernel], Kernel], backends: Sequence[str]) -> Iterator[None]:
     """`wrap` takes what hands a call on to torch, and gives the kernel that gets each call first.
 
-    A composite op has dissolved before it reaches a device's key, so it is met at autograd's. Inference mode skips
-    those. The device's own key will not do there: tracers would then take the op for one that has a kernel, and stop
-    decomposing it. `BackendSelect` is never skipped, and lies below all modes and tensor subclasses.
+    An op that has a kernel for the device is met there. A composite one has dissolved by then, so it is met at
+    autograd's key, which inference mode skips. The device's key will not do for that: tracers would then take the op
+    for one with a kernel, and stop decomposing it. `BackendSelect` is never skipped, and lies below all modes.
     """
-    library = torch.library.Library("aten", "IMPL")
-    kernels: dict[str, Kernel] = {
-        "BackendSelect": lambda keys, *args: overload.redispatch(keys & _BELOW_SELECTION, *args)
-    }
     if overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
-        kernels |= {key: _decomposing(overload, key) for key in (f"Autograd{backend}" for backend in backends)}
+        kernels = {key: _decomposing(overload, key) for key in (f"Autograd{backend}" for backend in backends)}
+        kernels["BackendSelect"] = lambda keys, *args: overload.redispatch(keys & _BELOW_SELECTION, *args)
+    else:
+        kernels = {backend: torch.library.get_kernel(overload, backend).call_boxed for backend in backends}
+    library = torch.library.Library("aten", "IMPL")
     try:
-        for key, kernel in kernels.items():
-            library.impl(overload, wrap(kernel), key, with_keyset=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is overridden
+            for key, kernel in kernels.items():
+                library.impl(overload, wrap(kernel), key, with_keyset=True, allow_override=True)
         overload._dispatch_cache.clear()  # of the Python dispatcher, which tracing uses
         yield
     finally:

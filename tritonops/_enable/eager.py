@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from .._compat.dispatch import any_requires_grad, dispatch_modes, has_dual_level, in_functorch_transform, schema_of
-from .._compat.overrides import Kernel, in_front_of
+from .._compat.overrides import Kernel, aten_op, in_front_of
 from .._core.report import Entry, Report
 from .._core.takeover import stays_torchs
 from .._core.target import runs_kernels
@@ -21,58 +21,82 @@ from .._patch import layouts, thresholds
 from .._runtime.invariance import is_batch_invariant
 from .._runtime.planning import plans
 
-aten = torch.ops.aten
-
-_RANKS = (1, 2, 3)
 _PLANAR = ("group_norm", "instance_norm")  # on a GPU, torch's results are contiguous for any input
-_ADAPTIVE = tuple(f"adaptive_{pool}_pool{rank}d" for pool in ("max", "avg") for rank in _RANKS)
-# Handing a call back costs the host too, so by default only these are met: torch copies a channels-last input and
-# makes several launches, or gives each output of a pool one thread.
-_GAINING = (*_PLANAR, *_ADAPTIVE)
-_OTHERS = (
-    "layer_norm",
-    "rms_norm",
-    "batch_norm",
-    *(f"{pool}_pool{rank}d" for pool in ("max", "avg") for rank in _RANKS),
-)
-_TAKEN = ""
+_KINDS = ("max", "avg", "adaptive_max", "adaptive_avg")
+_POOLS = tuple(f"{kind}_pool{rank}d" for kind in _KINDS for rank in (1, 2, 3))
+
+# By ATen's name, the op that runs in its place. Handing a call back costs the host too, so by default only those are
+# met for which torch makes several launches and copies, or gives each output of a pool one thread. Signals reach the
+# pools as images, and a global average, which torch does well, does not reach them at all.
+_GAINING = {op: op for op in (*_PLANAR, "adaptive_max_pool2d", "adaptive_max_pool3d")}
+_GAINING |= {f"_{op}": op for op in ("adaptive_avg_pool2d", "adaptive_avg_pool3d")}
+_EVERY = {op: op for op in (*_PLANAR, "layer_norm", "rms_norm", "batch_norm", *_POOLS)}
+_EVERY |= {f"max_pool{rank}d_with_indices": f"max_pool{rank}d" for rank in (1, 2, 3)}
+# torch builds these from other ops of the above, so one that is skipped has to be met too, and shield those.
+_COMPOSED = ("instance_norm", *(f"{kind}_pool1d" for kind in _KINDS))
+
+_MOST_KNOWN = 1024  # kinds of call that are remembered for each op
+
+
+class _Left(Exception):
+    """Says why a call goes on to torch, which also raises the errors."""
 
 
 @contextlib.contextmanager
 def taking_over(settings: Settings, report: Report) -> Iterator[None]:
     backends = ["CUDA", *["CPU"] * runs_kernels(torch.device("cpu"))]
+    names = (_EVERY if settings.replace == "all" else _GAINING) | {op: op for op in _COMPOSED if op in settings.skip}
     with contextlib.ExitStack() as stack:
-        for op in (*_GAINING, *(_OTHERS if settings.replace == "all" else ())):
-            for name in () if op in settings.skip else (op, f"{op}_with_indices"):
-                if hasattr(aten, name):
-                    takeover = _Takeover(op, overload := getattr(aten, name).default, settings, report)
-                    stack.enter_context(in_front_of(overload, takeover.kernel, backends))
+        for name, op in names.items():
+            if op not in settings.skip or op in _COMPOSED:
+                takeover = _Takeover(op, aten_op(name), settings, report)
+                stack.enter_context(in_front_of(aten_op(name), takeover.kernel, backends))
         yield
 
 
 class _Takeover:
-    """Of one of ATen's ops. Whatever it does not take goes on to torch, which also raises the errors."""
+    """Of one of ATen's ops."""
 
     def __init__(self, op: str, overload: Any, settings: Settings, report: Report) -> None:
-        self._op, self._operator, self._report = op, OPERATORS[op], report
+        self._op, self._operator, self._report, self._is_skipped = op, OPERATORS[op], report, op in settings.skip
         facts, schema = self._operator.definition.facts, schema_of(overload)
         self._names = [argument.name for argument in schema.arguments[1:] if not argument.name.startswith("cudnn")]
-        self._keywords = {"return_indices": True} if len(schema.returns) > 1 else {}
-        self._least = 0 if settings.replace == "all" or facts.costly_in_torch else thresholds.ELEMENTS
-        self._small = f"torch is as fast under {self._least:,} elements"
-        self._layout, self._seen = layouts.OF_TORCH[op], set[str]()
+        self._keywords: dict[str, Any] = {"return_indices": True} if len(schema.returns) > 1 else {}
+        takes_any_size = settings.replace == "all" or facts.costly_in_torch or self._is_skipped
+        self._least = 0 if takes_any_size else thresholds.ELEMENTS
+        self._known: dict[Hashable, Callable[..., Any]] = {}  # by all that a call's checks and plan depend on
+        self._noted: set[str] = set()
 
     def kernel(self, to_torch: Kernel) -> Kernel:
+        """The hot path, for calls that are handed back too."""
+        least, known, noted = self._least, self._known, self._noted
+        small = f"torch is as fast under {least:,} elements"
+
         def kernel(keys: Any, x: Tensor, *args: Any) -> Any:
-            if stays_torchs.get():
+            is_plain = type(x) is Tensor or type(x) is Parameter
+            if least and is_plain and x.numel() < least and not (is_batch_invariant() or plans.warming):
+                if small not in noted:
+                    self._note(x, small)
                 return to_torch(keys, x, *args)
-            if _is_real(x):
-                if (outcome := self._objection(x, args)) is None:
-                    result, outcome = self._run(x, args)
-                if outcome not in self._seen:
-                    self._note(x, outcome)
-                if outcome is _TAKEN:
-                    return result
+            is_ours = (
+                is_plain and (x.is_cuda or runs_kernels(x.device)) and x.layout is torch.strided and not x.is_nested
+            )
+            if is_ours and not (stays_torchs.get() or dispatch_modes() or in_functorch_transform()):
+                tensors, key = [x], [x.shape, x.stride(), x.dtype, x.get_device(), is_batch_invariant()]
+                for item in args:
+                    if isinstance(item, Tensor):
+                        tensors.append(item)
+                        key += type(item), item.shape, item.stride(), item.dtype, item.get_device()
+                    else:
+                        key.append(tuple(item) if type(item) is list else item)
+                try:
+                    if (is_grad_enabled() and any_requires_grad(*tensors)) or has_dual_level():
+                        raise _Left("a gradient is being recorded")
+                    run = None if plans.warming else known.get(tuple(key))
+                    return run(*tensors) if run else self._first(tuple(key), tensors, args)
+                except _Left as reason:
+                    if str(reason) not in noted:
+                        self._note(x, str(reason))
             token = stays_torchs.set(True)  # and so do the ops that this one is made of
             try:
                 return to_torch(keys, x, *args)
@@ -81,57 +105,52 @@ class _Takeover:
 
         return kernel
 
-    def _objection(self, x: Tensor, args: tuple[Any, ...]) -> str | None:
-        if x.numel() < self._least and not (is_batch_invariant() or plans.warming):
-            return self._small
-        if (is_grad_enabled() and any_requires_grad(x, *args)) or has_dual_level():
-            return "a gradient is being recorded"
-        if not x.is_floating_point() or not x.numel():
-            return "its input is empty, or holds no floats"
-        dtypes = set()
-        for item in args:
-            if isinstance(item, Tensor):
-                if type(item) is not Parameter and type(item) is not Tensor:
-                    return "a parameter is a tensor subclass"
-                dtypes.add(item.dtype)
-        # The ops take any mix, where torch takes few.
-        if dtypes and dtypes != {x.dtype} and not (self._is_tracked and x.itemsize == 2 and dtypes == {torch.float32}):
-            return "its parameters have another dtype than its input"
-        return layouts.PERMUTED if self._op == "batch_norm" and layouts.is_permuted(x) else None
-
-    @property
-    def _is_tracked(self) -> bool:
-        return "running_mean" in self._names
-
-    def _run(self, x: Tensor, args: tuple[Any, ...]) -> tuple[Any, str]:
-        keywords = dict(zip(self._names, args, strict=False), **self._keywords)
-        if self._op == "avg_pool3d" and any(map(int.__lt__, x.shape[-3:], args[0] * 3)):
-            return None, "its window is larger than its input"  # which torch refuses here alone
-        if self._op in _PLANAR and x.is_cuda and not x.is_contiguous():  # stored so at once, which spares a copy
-            keywords["out"] = x.new_empty(x.shape)
+    def _first(self, key: Hashable, tensors: list[Tensor], args: tuple[Any, ...]) -> Any:
+        """Checks and runs a call of a new kind, and remembers how."""
+        x, keywords = tensors[0], dict(zip(self._names, args, strict=False), **self._keywords)
+        self._check(x, tensors[1:], args)
+        # Storing planes at once spares a copy.
+        into = {"out": x.new_empty(x.shape)} if self._op in _PLANAR and x.is_cuda and not x.is_contiguous() else {}
         try:
-            is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-            if is_capturing and not self._operator.definition.request((x,), keywords).is_loaded():
-                return None, "its kernel was not loaded before a CUDA graph capture began"
-            result = self._operator.function(x, **keywords)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
-            if not str(error).startswith(f"{self._op}: "):  # it is no refusal, and something may have been written
-                raise
-            return None, "the op refuses its arguments"
-        if self._keywords:
-            return tuple(self._layout(part, x) for part in result), _TAKEN
-        return self._layout(result, x), _TAKEN
+            request = self._operator.definition.request((x,), keywords | into)
+        except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError):
+            raise _Left("the op refuses its arguments") from None
+        if x.is_cuda and torch.cuda.is_current_stream_capturing() and not request.is_loaded():
+            raise _Left("its kernel was not loaded before a CUDA graph capture began")
+        call: Any = self._operator.bound((x,), keywords | into)
+        layout, is_pair, is_planar = layouts.OF_TORCH[self._op], bool(self._keywords), bool(into)
+
+        def run(x: Tensor, *others: Tensor) -> Any:
+            if is_planar:
+                return call(x, *others, x.new_empty(x.shape))
+            result = call(x, *others)
+            return tuple(layout(part, x) for part in result) if is_pair else layout(result, x)
+
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        self._known[key] = run
+        if self._op not in self._noted:
+            self._note(x, self._op)
+        return run(*tensors)
+
+    def _check(self, x: Tensor, parameters: list[Tensor], args: tuple[Any, ...]) -> None:
+        """The ops take more than torch does, and what it refuses has to stay refused."""
+        if self._is_skipped:
+            raise _Left("skip names it")
+        if not x.is_floating_point() or not x.numel():
+            raise _Left("its input is empty, or holds no floats")
+        if any(type(item) is not Tensor and type(item) is not Parameter for item in parameters):
+            raise _Left("a parameter is a tensor subclass")
+        may_be_wider = "running_mean" in self._names and x.itemsize == 2
+        if {item.dtype for item in parameters} not in (set(), {x.dtype}, *[{torch.float32}] * may_be_wider):
+            raise _Left("its parameters have another dtype than its input")
+        if self._op == "avg_pool3d" and any(map(int.__lt__, x.shape[-3:], args[0] * 3)):
+            raise _Left("its window is larger than its input")
+        if self._op == "batch_norm" and layouts.is_permuted(x):
+            raise _Left(layouts.PERMUTED)
 
     def _note(self, x: Tensor, outcome: str) -> None:
         """Each outcome once, with the first call that had it."""
-        self._seen.add(outcome)
-        entries = self._report.swapped if outcome is _TAKEN else self._report.left
-        entries.append(Entry(f"first on {tuple(x.shape)}", f"eager {self._op}", outcome or self._op))
-
-
-def _is_real(x: Tensor) -> bool:
-    """Whether it is a plain tensor of a GPU's, which nothing traces or transforms."""
-    is_plain = (type(x) is Tensor or type(x) is Parameter) and not dispatch_modes() and not in_functorch_transform()
-    return is_plain and (x.is_cuda or runs_kernels(x.device))
+        self._noted.add(outcome)
+        entries = self._report.swapped if outcome == self._op else self._report.left
+        entries.append(Entry(f"first on {tuple(x.shape)}", f"eager {self._op}", outcome))
