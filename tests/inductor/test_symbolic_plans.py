@@ -3,15 +3,20 @@
 from dataclasses import replace
 
 import pytest
+import sympy
 import torch
 from graph_support import N, graph_call, runner, variant_at
 from support import assert_identical, assert_results, call, channels_last, poisoned, randn
 from tuning_support import cache_dir, entry_for  # noqa: F401
 
 import tritonops
+from tritonops._compat.flat import Placement, SizeRange
 from tritonops._configs import store
+from tritonops._core.target import DEFAULT
 from tritonops._inductor import samples
+from tritonops._inductor.graph_call import GraphCall
 from tritonops._inductor.planning import for_graph, for_package
+from tritonops._integration.operator import OPERATORS
 
 half = torch.half
 
@@ -130,6 +135,21 @@ def test_under_batch_invariance_every_batch_has_the_eager_calls_bits(tmp_path):
             subject = make(n).copy()
             assert_identical(*run(n, subject), subject())
         assert for_graph(graph_call(*IMAGES["softmax"])) is None, "only the op has the bits of each length"
+
+
+def test_a_split_takes_any_height_and_width():
+    height, width = sympy.symbols("height width", integer=True, positive=True)
+    x = Placement(half, (2, 32, height, width), (32 * height * width, 1, 32 * width, 32))
+    definition = OPERATORS["group_norm"].definition
+    call = GraphCall(definition, definition.bind((x, 2), {}), DEFAULT, lambda size: SizeRange(48, 1, None))
+    assert for_graph(call).variants[-1].calls[0].kernel.name == "tritonops_partial_moments"
+
+
+def test_a_window_may_be_all_of_the_example(tmp_path):
+    def make(n):
+        return call("max_pool1d", randn(2, 3, n + 34), 35, 35)
+
+    check_at((1, 40), make, for_graph(graph_call(make, 1)), tmp_path)
 
 
 def test_a_width_that_a_kernel_is_compiled_for_is_guarded():

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import inspect
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +33,6 @@ from .symbols import python_source
 
 Box = ir.TensorBox  # a tensor of the graph
 without_tracing = _disable_current_modes
-_defined: weakref.WeakKeyDictionary[object, dict[str, str]] = weakref.WeakKeyDictionary()  # kernels' names, by wrapper
 
 
 def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
@@ -44,6 +42,8 @@ def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
 def require_late_names() -> None:
     """Raises for whatever `Launches` or `write_back` would miss, by when it is too late to call the op instead."""
     wrapper = PythonWrapperCodegen
+    if "src_to_kernel" not in wrapper.__init__.__code__.co_names:
+        raise AttributeError("PythonWrapperCodegen sets no src_to_kernel")
     for function, count, keywords in (
         (wrapper.next_kernel_suffix, 1, ""),
         (wrapper.writeline, 2, ""),
@@ -265,7 +265,7 @@ class Launches(ir.ExternKernel):
             **{option: options[option] for option in ("enable_fp_fusion", "launch_pdl") if option in options},
             "backend_options": {option: options[option] for option in ("maxnreg",) if option in options},
         }
-        names, key = _defined.setdefault(wrapper, {}), repr((kernel, self._device))
+        names, key = wrapper.src_to_kernel, repr((kernel, self._device))
         if key not in names:
             name = names[key] = f"{kernel.name}_{wrapper.next_kernel_suffix()}"
             inductor_meta = self._common_meta | self._grid_meta | {"mutated_arg_names": list(kernel.written)}

@@ -53,7 +53,7 @@ def known(condition: Any) -> bool:
     return bool(condition)
 
 
-def example(size: int) -> int:
+def example(size: Any) -> int:
     return example_of(size)
 
 

@@ -158,7 +158,7 @@ class GraphCall:
             values[factor] = symbols.new(n, least, most)
         factors = {expression_of(value): factor for factor, value in values.items()}
 
-        def translate(value: int | torch.SymBool) -> Size:
+        def translate(value: Any) -> Size:
             is_symbolic = isinstance(value, (torch.SymInt, torch.SymBool))
             return _plain(expression_of(value).xreplace(factors)) if is_symbolic else value
 

@@ -76,7 +76,7 @@ class _Judge:
         weights = 1 / (1 + np.square((octaves - octaves[:, :1]) / _REACH).sum(0)) ** 1.5
         self._weights = weights / weights.sum()
         features = dict.fromkeys(sympy.Mul(*part) for part in (*zip(leads), leads, leads[1:], leads[:-1]) if part)
-        tests = {np.ones(len(samples), bool).tobytes(): ()}
+        tests: dict[bytes, tuple[sympy.Basic, ...]] = {np.ones(len(samples), bool).tobytes(): ()}
         for feature in features:
             values = self._at_samples(feature)
             for bound in (3 << n >> 1 for n in range(int(values.max()).bit_length())):

@@ -24,6 +24,7 @@ from .._runtime.planning import Arguments, Request
 Place = tuple[str, int]  # an operand, and one of its dims
 
 _MOST_TRIALS = 64  # for one dim
+_LONGER = 1008  # keeps a size aligned, and is unlikely to make it equal another
 
 
 def kinds(request: Request) -> Iterator[GraphCall]:
@@ -60,7 +61,9 @@ class _Resizer:
                 ]
                 trials = (((name, dim), *filter(None, partners)) for partners in itertools.product(*others))
                 if (name, dim) not in taken:
-                    fitting = (each for each in itertools.islice(trials, _MOST_TRIALS) if self._takes(each, size + 8))
+                    fitting = (
+                        each for each in itertools.islice(trials, _MOST_TRIALS) if self._takes(each, size + _LONGER)
+                    )
                     groups += itertools.islice(fitting, 1)
         return tuple(groups)
 

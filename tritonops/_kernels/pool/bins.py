@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
 from ..._core.schedule import Config, Schedule
-from ..._core.symbolic import common_factor, example, is_symbolic, known
+from ..._core.symbolic import common_factor, example, is_symbolic, known, larger
 from ..common.axes import number
 from ..common.dependent import admit_next, await_previous
 from . import window_taps
@@ -203,7 +203,7 @@ class Bins(Job):
         most = parts = cdiv(usual, steps_per_part)
         if is_symbolic(length):  # the parts stay at most as many as the example's, and grow with the window
             steps_per_part = cdiv(length, most)
-            parts = cdiv(length, steps_per_part) if most > 1 else 1
+            parts = larger(1, cdiv(length, steps_per_part)) if most > 1 else 1
         if most > 1:
             buffers = (schedule.allocate((parts, tensors.y.numel), dtype) for dtype in dtypes)
             tensors = tensors._replace(**dict(zip(("partial_values", "partial_indices"), buffers, strict=False)))
@@ -216,7 +216,7 @@ class Bins(Job):
             size = 32 if most > 16 else 4
             # It is told nothing of how the parts were loaded, so that one kernel serves all the ways.
             shared = self.arguments([Taps(each.patch) for each in taps], blocks, 1, 128, [number(0)] * len(taps))
-            parts_only = tensors._replace(**dict.fromkeys(self.sources))  # type: ignore[arg-type]
+            parts_only = tensors._replace(**dict.fromkeys(self.tensors.sources))  # type: ignore[arg-type]
             schedule.launch(
                 tritonops_merge_bins, cdiv(outputs * size, 128), parts_only,
                 (number(outputs), number(parts)), *shared, Team(size, 128 // size), warps=4, dependent=True,
@@ -234,7 +234,7 @@ class Bins(Job):
         contiguous = (
             known(inner.strides["x"] == 1) and inner.windows.dilation == 1 and not any(axis.pooled for axis in outer)
         )
-        operands = [role for role in self.sources[1:] if inner.strides[role]]
+        operands = [role for role in self.tensors.sources[1:] if inner.strides[role]]
         alike = all(known(axis.strides[role] == axis.strides["x"]) for role in operands for axis in self.axes)
         if not (contiguous and alike) or x.misalignment or (operands and self.target.batch_invariant):
             return False  # an operand that all samples share is alike only in a batch of one

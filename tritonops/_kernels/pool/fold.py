@@ -68,6 +68,11 @@ class Tensors(NamedTuple):
     partial_values: View | None = None
     partial_indices: View | None = None
 
+    @property
+    def sources(self) -> list[str]:
+        """The roles of those that were given."""
+        return [role for role in SOURCES if getattr(self, role)]
+
 
 SOURCES = Tensors._fields[:6]  # of which a tap is made
 
@@ -102,7 +107,7 @@ class Fold(NamedTuple):
     def of(cls, reducer: Reducer, tensors: Tensors, stretches: list[float]) -> Fold:
         dtype, norm = tensors.x.dtype, reducer.norm
         integral, compute = not dtype.is_floating_point, accumulator(dtype, tensors.y.dtype)
-        given = [role for role in SOURCES if getattr(tensors, role)]
+        given = tensors.sources
         has_prologue = given != ["x"] or bool(reducer.pre_activation)
         wide = triton_dtype(torch.promote_types(dtype, torch.int32) if integral else compute)
         # A maximum is exact in any dtype, and GPUs take two of float16 in one instruction.

@@ -62,6 +62,8 @@ class Pooling:
         if self.reduction and config.algorithm not in ("patches", "bins"):
             return self.reduction.build(config, schedule)
         patches, bins = self._walks(schedule.target)
+        if config.algorithm not in ("patches", "bins"):  # chosen for a size at which a symbolic call is a reduction
+            config = bins.heuristic()
         return (patches if config.algorithm == "patches" else bins).build(config, schedule)
 
     def _walks(self, target: Target) -> tuple[PatchesHeuristic, BinsHeuristic]:

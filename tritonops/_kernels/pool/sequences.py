@@ -346,8 +346,10 @@ class Sequences:
         self, schedule: Schedule, splits: int, rows: int, cols: int, chunks: int, unroll: int, warps: int
     ) -> Pool:
         def strides(view: View | None) -> tuple[Number, ...]:
-            is_wide = view and not (view is self.mask and is_symbolic(*view.strides))  # too small for a variant
-            unit = common_factor(self.x.vector, *(n for n in view.strides if not known(n == 1))) if is_wide else 1
+            is_wide = not (view and view is self.mask and is_symbolic(*view.strides))  # too small for a variant
+            unit = (
+                common_factor(self.x.vector, *(n for n in view.strides if not known(n == 1))) if view and is_wide else 1
+            )
             return tuple(stride_of(n, unit) for n in (view.strides if view else ()))
 
         offsets = stride_of(self.offsets.strides[0] if self.offsets else 1, 1)

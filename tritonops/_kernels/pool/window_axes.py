@@ -19,7 +19,7 @@ from ..._core.symbolic import common_factor, example, is_symbolic, known, larger
 from ..._core.target import Target
 from ..._core.windows import Windows
 from ..common.axes import Number, decode, index_type, number, stride_of
-from .fold import SOURCES, Fold, Reducer, Tensors
+from .fold import Fold, Reducer, Tensors
 from .window_taps import Taps
 
 SHORT_ROW = 32  # the side of the planes in a network's late layers
@@ -115,7 +115,7 @@ class Job:
 
     def flattened(self) -> Self:
         """With each axis that is pooled whole made part of the next: a 2 x 7 x 7 window of 7 x 7 planes is one run."""
-        return replace(self, axes=_joined(self.axes, functools.partial(_join_global, [*self.sources, "flat"])))
+        return replace(self, axes=_joined(self.axes, functools.partial(_join_global, [*self.tensors.sources, "flat"])))
 
     @property
     def is_small(self) -> bool:
@@ -129,13 +129,11 @@ class Job:
         return not self.is_small and not is_symbolic(*sizes) and len(set(sizes[:2])) == 1 and sizes[0] <= SHORT_ROW
 
     @functools.cached_property
-    def sources(self) -> list[str]:
-        return [role for role in SOURCES if getattr(self.tensors, role)]
-
-    @functools.cached_property
     def streams(self) -> int:
         """How many of the sources are loaded for each tap, not once for a window."""
-        return max(1, sum(any(axis.strides[role] for axis in self.axes if axis.pooled) for role in self.sources))
+        return max(
+            1, sum(any(axis.strides[role] for axis in self.axes if axis.pooled) for role in self.tensors.sources)
+        )
 
     @functools.cached_property
     def load_width(self) -> int:
@@ -158,7 +156,7 @@ class Job:
 
         def stride(i: int, role: str) -> Number:
             row, width = (
-                (inner.windows.size, load_width) if role in self.sources else (inner.windows.count, store_width)
+                (inner.windows.size, load_width) if role in self.tensors.sources else (inner.windows.count, store_width)
             )
             n = self.axes[i].strides.get(role, 0)
             return number(n, is_constant and i == 1 and known(n == row), width) if i else stride_of(n, 1)
@@ -166,7 +164,7 @@ class Job:
         extents, described = [], []
         for i, axis in enumerate(self.axes):
             windows, fixed, compiled = axis.windows, is_constant and i == 0, not steps or not axis.pooled
-            varies = tuple(role == "x" or axis.strides[role] != 0 for role in self.sources)
+            varies = tuple(role == "x" or axis.strides[role] != 0 for role in self.tensors.sources)
             described.append(
                 replace(
                     taps[i], dilation=windows.dilation, adaptive=windows.adaptive, counted=axis.counted, varies=varies
@@ -177,7 +175,7 @@ class Job:
             magic, fraction, shift = _reciprocal(example(blocks[i]) if is_unused else blocks[i], fixed)
             extents.append(
                 Extent(
-                    source_strides=tuple(stride(i, role) for role in self.sources),
+                    source_strides=tuple(stride(i, role) for role in self.tensors.sources),
                     flat_stride=stride_of(axis.strides["flat"], 1),
                     y_stride=stride(i, "y"),
                     indices_stride=stride(i, "indices"),

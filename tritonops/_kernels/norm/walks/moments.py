@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ...._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp
 from ...._core.schedule import Schedule
-from ...._core.symbolic import assume, example, is_symbolic, known
+from ...._core.symbolic import assume, example, is_symbolic, known, larger
 from ...._core.target import Target
 from ...common.axes import decode, number
 from ...common.dependent import admit_next, await_previous
@@ -167,7 +167,7 @@ class Partials:
             steps = _INVARIANT_STEPS if target.batch_invariant else _steps(length, step, wanted, room)
             span = step * max(steps, cdiv(length, max(1, _MOST_PARTS // width) * step))
             most_splits = cdiv(length, span)
-        splits = cdiv(length, span)
+        splits = larger(1, cdiv(length, span)) if is_symbolic(length) else cdiv(length, span)
         count, most = splits * width, most_splits * width
         # Many short lists are read as one tile, in vectors. A long or lone one has a kernel for each power of two.
         is_tile = channels(space, target) and ceil_pow2(most) <= max(most, room * width)

@@ -93,7 +93,7 @@ class PatchesHeuristic(Patches):
         """Grows the patch over the outer axes to `area` rows, each time where that saves the most loads."""
         row = self._inner_taps(inner, share)
         cells = inner * 3 if self.tensors.indices else sum(load.width for load in row.loads)
-        plain = self.sources == ["x"] and not self.reducer.pre_activation and not self.tensors.indices
+        plain = self.tensors.sources == ["x"] and not self.reducer.pre_activation and not self.tensors.indices
         packed = self.reducer.maximum and plain and self.tensors.x.dtype.itemsize == 2
         registers = cells / 2 if packed else cells * cdiv(self.tensors.x.dtype.itemsize, 4)
         patches = [inner] + [1] * (len(self.axes) - 1)
