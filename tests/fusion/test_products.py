@@ -197,6 +197,10 @@ def test_neighbours_that_win_together():
     assert taken(convnext(96), shape=(32, 96, 56, 56)) == response
 
 
+def test_a_deep_prologue_is_left_where_nothing_hides_its_loads():
+    assert taken(inverted_residual(80), shape=(1, 80, 14, 14)) == [*SQUEEZED[:2], f"{CB} + add"]
+
+
 def test_varying_sizes_must_win_when_they_are_small_too():
     assert taken(*unit(64, 256), shape=(32, 64, 56, 56), dynamic=True) == [CBR]
     assert taken(*unit(512, 128), shape=(256, 512, 28, 28)) == [CBR]

@@ -30,7 +30,7 @@ from .neighbours import Neighbours
 
 _OF_COPY, _OF_ARITHMETIC = 0.8, 0.5
 _LAUNCH = 1.75  # us, between two kernels of a CUDA graph and until the second one's first load returns
-_WAIT = 0.35 / 64  # us for each element of a product's depth: a program waits for memory once in a step
+_WAIT, _STEP = 0.35, 64  # us that a program waits for memory, once in so many elements of a product's depth
 _EPILOGUE = 20  # instructions for each result: a batch norm, a smooth activation, a sum and the store
 _TWO_TILES = 256  # columns. Each tile of them applies the prologue anew
 _LEAST_GROUP = 32  # channels. A narrower group uses too little of each cache line that it loads
@@ -65,6 +65,11 @@ class _Time(NamedTuple):
 
     fixed: float  # whatever the batch and the image
     growing: float
+    hidden: float = 0.0  # fixed too, but it passes while the growing part runs
+
+    @property
+    def total(self) -> float:
+        return self.fixed + max(self.growing, self.hidden)
 
 
 def is_with_a_norm(match: Match) -> bool:
@@ -90,8 +95,8 @@ def by_rule(choices: Mapping[Node, Sequence[Match]], neighbours: Neighbours, tar
         """Where sizes vary, it must win both for the smallest input and for the largest."""
         time, theirs = ours[match], _their_time(match, neighbours, dict.fromkeys(shared, share), rates)
         if has_free_symbols(value(match.anchor)):
-            return theirs.growing - time.growing if time.fixed <= theirs.fixed else -math.inf
-        return sum(theirs) - sum(time)
+            return theirs.growing - time.growing if time.fixed + time.hidden <= theirs.fixed else -math.inf
+        return theirs.total - time.total
 
     while True:
         plan: dict[Node, Match] = {}
@@ -167,7 +172,9 @@ def _our_time(match: Match, target: Target, rates: _Rates) -> _Time | None:
     limits.append((loaded + streamed) / (2 * rates.copied))
     limits.append(problem.flops / rates.flops / _OF_ARITHMETIC)
     limits.append(result.numel * _EPILOGUE / rates.instructions)
-    return _Time(fixed + _WAIT * shape.depth / tile.splits, max(limits))
+    # A prologue's operands are too small for the pipeline, so each step waits for them as well.
+    hidden = _WAIT * max(tile.steps(shape), shape.depth / _STEP) * match.has_prologue
+    return _Time(fixed + _WAIT * shape.depth / tile.splits / _STEP, max(limits), hidden)
 
 
 def _their_time(match: Match, neighbours: Neighbours, shares: Mapping[Node, float], rates: _Rates) -> _Time:

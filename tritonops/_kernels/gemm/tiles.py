@@ -105,7 +105,7 @@ def _fitted(tile: Tile, shape: Shape, target: Target) -> Tile:
         depth //= 2
     if shape.is_fused and shape.vectorized and shape.depth * shape.itemsize <= 256:  # too short for a pipeline to pay
         depth = max(_LEAST, ceil_pow2(shape.depth))
-    warps = min(tile.warps, 4 if rows * cols < 128 * 64 else 8)
+    warps = min(tile.warps, 4 if rows * cols < 128 * (128 if shape.is_fused else 64) else 8)
     stages = min(tile.stages, max(1 if shape.is_fused else 2, cdiv(shape.depth, depth)))
     tile = Tile(rows, cols, depth, warps, stages)
     while tile.stages > 2 and tile.shared_memory(shape) > target.shared_memory:
