@@ -165,6 +165,7 @@ def unit(inputs, outputs, taps=1, **options):
         ((2048, 512), (32, 2048, 7, 7), False),
         ((2048, 512), (1, 2048, 7, 7), False),
         ((64, 64, 3), (32, 64, 56, 56), False),
+        ((32, 32, 3), (1, 32, 28, 28), False),
         ((3, 32), (32, 3, 56, 56), False),  # narrow loads
         ((32, 20), (32, 32, 56, 56), False),  # narrow stores
     ],

@@ -162,7 +162,8 @@ def _our_time(match: Match, target: Target, rates: _Rates) -> _Time | None:
     assert isinstance(problem, Product)
     shape = problem.shape(target)
     is_in_slivers = match.arguments.get("groups", 1) != 1 and request.given["weight"].shape[1] < _LEAST_GROUP
-    if not shape.vectorized or shape.cols % result.vector or is_in_slivers:
+    # A dense window reads each input again for every tap, which makes it a close call at best.
+    if not shape.vectorized or shape.cols % result.vector or is_in_slivers or taps > 1:
         return None
     tile = tiles.heuristic(shape, target)
     # Each tile reads both factors through L2. Larger tiles than 128 x 64 read less, but run alone and hide no latency.

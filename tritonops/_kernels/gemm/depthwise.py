@@ -287,7 +287,7 @@ class Depthwise:
         is_at_copy_speed = self._taps <= 9 and self.convolution.views.keys().isdisjoint(_BY_NORMS)
         if is_at_copy_speed or self._is_planar or self._compute == torch.float64 or not self.shares_inputs:
             return self._narrow(target)
-        cols = 7 if width.outputs % 7 == 0 else 4
+        cols = 7 if width.outputs % 7 == 0 else 8 if width.outputs % 8 == 0 and 9 < self._taps <= 25 else 4
         if self._is_small(target):
             return self._in_spans(self._config(1, 2, cols, packed=False))
         if self._taps > 25:  # so many that a launch to pack them costs less than loading them as they lie
