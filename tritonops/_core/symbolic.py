@@ -39,7 +39,6 @@ class Computed:
 
     function: JITFunction
     size: int
-    like: object = None
 
 
 def is_symbolic(*sizes: object) -> bool:

@@ -36,7 +36,7 @@ def real(value: float | None, compute: torch.dtype) -> Real | None:
     Triton passes a float as float32, and compiles anew for some integers. So a float64's bits travel as three floats.
     """
     if isinstance(value, torch.SymInt):
-        return Computed(_as_float64 if compute == torch.float64 else _as_float32, value, like=real(0.0, compute))
+        return Computed(_as_float64 if compute == torch.float64 else _as_float32, value)
     if value is None or compute != torch.float64:
         return None if value is None else float(value)
     bits = int.from_bytes(struct.pack(">d", float(value)))
