@@ -26,6 +26,12 @@ LAUNCH = 5_000_000  # bytes that a copy moves in the time of one launch, on a GP
 _CALLED = (*calls.CONVOLUTIONS, *calls.PRODUCTS, "", "einsum", "multi_head_attention_forward", "sort", "topk")
 
 
+def repeated(match: Match) -> list[Node]:
+    """The large steps that the op computes, and that the graph still needs. Any reader adds a bias at no cost."""
+    large = (member for member in match.staying if is_tensor(member) and not is_small(member, match.input))
+    return sorted(member for member in large if not is_bias(member))
+
+
 class Neighbours:
     def __init__(self, memory: Memory, layouts: Layouts) -> None:
         self.memory, self.layouts = memory, layouts

@@ -30,7 +30,7 @@ from ..graph.expansion import can_expand, in_torch
 from ..graph.metadata import Operand, constant, example_order, example_sizes, is_small, is_tensor, results, value
 from ..match.match import Match
 from .layouts import traced_innermost
-from .neighbours import Neighbours
+from .neighbours import Neighbours, repeated
 
 _MOST_STEPS = 48  # on either side of a match
 _SMALL, _LARGE = 1 << 18, 1 << 26  # bytes of the input at which a dynamic site is timed too
@@ -59,7 +59,7 @@ class Cut:
         self._steps = sorted(behind | self._in_front(behind))
         inside = set(self._steps)
         self._inputs = list(dict.fromkeys(x for step in self._steps for x in step.all_input_nodes if x not in inside))
-        wanted = (behind - match.members) | {*match.replaced, *self._repeated}
+        wanted = (behind - match.members) | {*match.replaced, *repeated(match)}
         self._outputs = [x for x in self._steps if x in wanted and is_tensor(x) and not inside.issuperset(x.users)]
         self._arguments = [x for x in self._inputs if _expressions(value(x)) or is_tensor(x)]
         self._programs = self._program(ours=True), self._program(ours=False)
@@ -86,14 +86,10 @@ class Cut:
         ]
         return Site(*self._programs, [*map(self._specs, self._sizes())], varying, self._autocast)
 
-    @property
-    def _repeated(self) -> list[Node]:
-        return [member for member in self._match.staying if not is_small(member, self._match.input)]
-
     def _behind(self) -> set[Node]:
         """The members, and the steps that Inductor could fuse onto their results."""
         match, is_fusable = self._match, self._neighbours.is_fusable
-        found, waiting = set(match.members), deque([*match.replaced, *sorted(self._repeated)])
+        found, waiting = set(match.members), deque([*match.replaced, *repeated(match)])
         while waiting and len(found) < len(match.members) + _MOST_STEPS:
             source = waiting.popleft()
             for user in (user for user in source.users if user not in found and is_fusable(user)):

@@ -12,11 +12,10 @@ from torch.fx.node import map_aggregate
 
 from ..._compat.symbols import example_of
 from ..._integration.operator import facts_of
-from ..graph.biases import is_bias
 from ..graph.derived import parts
-from ..graph.metadata import example_bytes, example_numel, example_sizes, is_small, is_tensor, results, value
+from ..graph.metadata import example_bytes, example_numel, example_sizes, is_tensor, results, value
 from ..match.match import Match
-from .neighbours import Neighbours
+from .neighbours import Neighbours, repeated
 
 _CENTRED = ("layer_norm", "channel_layer_norm", "group_norm", "instance_norm", "batch_norm")
 _RESPONSES = ("global_response_norm", "local_response_norm")
@@ -33,6 +32,7 @@ class Traits:
         self._given: Any = map_aggregate(map_aggregate(match.arguments, value), example_of)
         self._spanned = list(facts.sharding.spans(self._given, len(self._shape))) if facts.sharding else []
         self._may_grow = not self.by_rows and any(has_free_symbols(value(x).shape[d]) for d in self._spanned)
+        self.repeated = repeated(match)
         self.bytes = sum(example_bytes(each.input) for each in match.launches)
         self.bytes = max(self.bytes, _LARGE_IMAGE * self._may_grow)
 
@@ -84,16 +84,8 @@ class Traits:
         return self.taps and (self._innermost != 1) * self.taps * math.prod(self._pooled) / math.prod(self._shape)
 
     @property
-    def repeated(self) -> list[Node]:
-        """The large steps that the op computes, and that the graph still needs. Any reader adds a bias at no cost."""
-        large = (
-            member for member in self.match.staying if is_tensor(member) and not is_small(member, self.match.input)
-        )
-        return [member for member in large if not is_bias(member)]
-
-    @property
     def spares_a_store(self) -> bool:
-        """Whether those other users are all fused, so that the steps' results are never stored."""
+        """Whether the other users of the steps that it repeats are all fused, so that those are never stored."""
         return not any(self._neighbours.is_stored(member, self._stored) for member in self.repeated)
 
     @property
