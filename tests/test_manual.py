@@ -132,6 +132,32 @@ def test_a_timm_classifier(classifier, backend):
 
 
 @pytest.mark.exhaustive
+def test_a_server(classifier, backend, monkeypatch, tmp_path):
+    monkeypatch.setattr(backend, "compiler", "inductor")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    names = run("docs/recipes.md", "A server that never compiles")
+    assert names["result"].shape == (5, 10) and (tmp_path / "artifacts.bin").stat().st_size and backend.report.swapped
+    with torch.inference_mode(), torch.compiler.set_stance("fail_on_recompile"):
+        images = torch.randn(3, 3, 336, 280).to(DEVICE, torch.half)
+        torch.testing.assert_close(names["model"](images), names["model"].forward(images), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.exhaustive
+def test_sentence_transformers(monkeypatch, tmp_path):
+    package, transformers = pytest.importorskip("sentence_transformers"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(vocab_size=6, **sizes)).save_pretrained(tmp_path)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "norm"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
+    model = package.SentenceTransformer(str(tmp_path), device=DEVICE, local_files_only=True)
+    want = model.encode(["A norm and a pool."])
+    monkeypatch.setattr(package, "SentenceTransformer", lambda name, device: model)
+    with calls() as seen:
+        torch.testing.assert_close(run("docs/recipes.md", "sentence-transformers")["result"], want)
+    assert "sequence_pool" in seen
+
+
+@pytest.mark.exhaustive
 def test_a_package(classifier):
     names = run("docs/recipes.md", "An AOTInductor package")
     with torch.no_grad():

@@ -68,8 +68,9 @@ class Sizes:
     """The symbols of the graph that a size belongs to."""
 
     def __init__(self, size: torch.SymInt) -> None:
-        self._environment: Any = size.node.shape_env
-        self._examples = getattr(self._environment, "backed_var_to_val", None) or self._environment.var_to_val
+        environment: Any = size.node.shape_env
+        self._environment = environment
+        self._examples = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
 
     def example(self, symbol: Any) -> int:
         return int(self._examples[symbol])

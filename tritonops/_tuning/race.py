@@ -79,7 +79,7 @@ def race(
         request = workload.request(device, target)
         stopwatch = stopwatch_type(device, request.bytes_moved())
         track = _Track(request, stopwatch)
-        samplers = {}
+        samplers: dict[int, Callable[[int], list[float]]] = {}
         for i, candidate in enumerate(candidates):
             if candidate.verdict is Verdict.COMPILED and (not samplers or time.monotonic() < deadline):
                 with _blaming(candidate, device):

@@ -32,4 +32,4 @@ def as_returned(match: Match, neighbours: Neighbours) -> Match:
         return match
     out = derive(aten.new_empty.default, x, [size(x, d) for d in range(value(x).dim())], dtype=value(y).dtype)
     fields = {field.name: getattr(match, field.name) for field in dataclasses.fields(match)}
-    return Planar(**fields | {"arguments": match.arguments | {"out": out}})
+    return Planar(**fields).having(out=out)
