@@ -89,7 +89,11 @@ def test_a_diffusers_pipeline(pipeline, backend):
 
 
 @pytest.mark.exhaustive
-def test_a_pipeline_with_offloading(pipeline):
+def test_a_pipeline_with_offloading(pipeline, monkeypatch):
+    if DEVICE == "cpu":  # diffusers would name it "cpu:0", on which accelerate fails
+        accelerate = pytest.importorskip("accelerate")
+        offload = accelerate.cpu_offload
+        monkeypatch.setattr(accelerate, "cpu_offload", lambda model, device, **more: offload(model, "cpu", **more))
     names = run("docs/recipes.md", "A pipeline with offloading")
     assert [entry.outcome for entry in names["enabled"].report.swapped] == ["group_norm"]
     plain = pipeline("", 1).images[0]
