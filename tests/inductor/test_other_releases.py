@@ -31,6 +31,11 @@ CHAINS = {
 USED = sorted(
     {re.sub(r"^wrapper\.", "PythonWrapperCodegen.", chain) for chain in CHAINS if re.fullmatch(r"[\w.]+", chain)}
     - {"ir.TensorBox", "V.graph.current_node", "V.graph.current_node.meta", "ir.ExternKernel.copy_input"}
+    - {
+        "V.graph.sizevars.shape_env.evaluate_expr",
+        "PythonWrapperCodegen.__init__",
+        "PythonWrapperCodegen.src_to_kernel",
+    }
 )
 USED = [chain for chain in USED if chain.partition(".")[0] in IMPORTED]
 
@@ -40,6 +45,7 @@ class Without:
 
     def __init__(self, real, path, changed=None):
         self._real, self._path, self._changed = real, path, changed
+        self.__init__ = real.__init__
 
     def __getattr__(self, name):
         if name != self._path[0]:
@@ -114,6 +120,13 @@ def test_a_name_is_gone(name, monkeypatch):
     owner, *path = name.split(".")
     monkeypatch.setattr(inductor_ir, owner, Without(getattr(inductor_ir, owner), path))
     check_calls_the_op(path[-1])
+
+
+def test_the_wrapper_keeps_its_kernels_elsewhere(monkeypatch):
+    wrapper = Without(inductor_ir.PythonWrapperCodegen, [""])
+    wrapper.__init__ = lambda self: None
+    monkeypatch.setattr(inductor_ir, "PythonWrapperCodegen", wrapper)
+    check_calls_the_op("src_to_kernel")
 
 
 def test_a_function_takes_other_arguments(monkeypatch):

@@ -42,7 +42,7 @@ def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
 def require_late_names() -> None:
     """Raises for whatever `Launches` or `write_back` would miss, by when it is too late to call the op instead."""
     wrapper = PythonWrapperCodegen
-    if "src_to_kernel" not in wrapper.__init__.__code__.co_names:
+    if "src_to_kernel" not in inspect.unwrap(wrapper.__init__).__code__.co_names:
         raise AttributeError("PythonWrapperCodegen sets no src_to_kernel")
     for function, count, keywords in (
         (wrapper.next_kernel_suffix, 1, ""),
