@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import types
 
 import pytest
 import torch
@@ -221,7 +222,7 @@ def test_a_verdict_holds_for_one_stack(field, track):
 
 def test_measuring_one_graph_never_compiles_another_again(track):
     def compiled(width):
-        function = eval("lambda x: rms(x)", {"rms": rms})  # code of its own, as another model has
+        function = types.FunctionType(rms.__code__.replace(co_name=f"model{width}"), globals())  # code of its own
         return torch.compile(function, backend=backend, dynamic=False), randn(4, width)
 
     counter = CompileCounter()
