@@ -3,6 +3,7 @@
 `TRITONOPS_TEST_PROGRAMS=5000` runs that many in the exhaustive test, and `=71:72` only the one with that seed.
 """
 
+import dataclasses
 import itertools
 import os
 import random
@@ -125,3 +126,18 @@ def test_a_few_programs(cheap_ops):
 @pytest.mark.exhaustive
 def test_many_programs(cheap_ops):
     sweep(range(*map(int, os.environ.get("TRITONOPS_TEST_PROGRAMS", "16:56").split(":"))))
+
+
+@pytest.mark.exhaustive
+def test_programs_that_enlarge_their_result(cheap_ops, monkeypatch):
+    monkeypatch.setattr("tritonops._fusion.upsampling._LEAST_BYTES", 0)
+    monkeypatch.setattr("tritonops._fusion.pipeline.converts_convolutions", lambda graph, inductor: True)
+    kinds = []
+    for seed in range(12):
+        program = generate(seed)
+        body, _, returned = program.source.rpartition("return ")
+        enlarged = f"F.conv2d(F.interpolate({returned.partition(',')[0]}, scale_factor=2.0), k)"
+        program = dataclasses.replace(program, source=f"{body}return {enlarged}, {returned}")
+        for route in (through_backend, through_export) if runs(program.function(), program.inputs(0)) else ():
+            kinds += [entry.kind for entry in route(program, False, {"replace": "gains"}).swapped]
+    assert kinds.count("interpolate") >= 4

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import types
 
 import pytest
@@ -9,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from fusion_support import Function, randn
 from model_support import agree
+from programs import generate
 from torch._dynamo.testing import CompileCounter
 from torch._inductor.utils import run_and_get_code
 from tuning_support import TARGET, Clock, cache_dir, clock  # noqa: F401
 
 import tritonops
 from tritonops._configs import store
+from tritonops._fusion.decide import race
 from tritonops._tuning import search, sites
 from tritonops._tuning.timing import Timing
 
@@ -286,3 +289,32 @@ def test_a_real_race(cache_dir):  # noqa: F811
     agree(torch.compile(groups, backend=backend)(x), groups(x))
     (entry,) = backend.report.swapped + backend.report.left
     assert entry.evidence.times.ours > 0 and torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.exhaustive
+def test_both_sides_of_any_site_compute_the_same(monkeypatch):
+    """A stored verdict makes every later graph be cut into sites, so that has to work whatever is around a match."""
+    cut = []
+
+    def judge(self, matches):
+        cutter = race.Cutter(self._neighbours)
+        cut.extend((each.key, each.site()) for each in (race.Cut(match, cutter) for match in matches))
+        return {}
+
+    monkeypatch.setattr(race.Referee, "judge", judge)
+    monkeypatch.setattr("tritonops._fusion.decide.sites._LARGE", 1 << 12)
+    for seed in range(*map(int, os.environ.get("TRITONOPS_TEST_PROGRAMS", "0:24").split(":"))):
+        torch.compiler.reset()
+        program, backend = generate(seed), tritonops.Backend(compiler="eager", replace="gains")
+        torch.compile(program.function(), backend=backend, dynamic=seed % 4 == 0)(*program.inputs(0))
+    assert len({key for key, _ in cut}) > 10
+    for _, site in cut:
+        for specs in site.sizes:
+            results = []
+            for side in (site.ours, site.inductor):
+                torch.manual_seed(0)
+                results.append(side.load()(*sites._arguments(site, specs, randn().device)))
+            for ours, theirs in zip(*results, strict=True):
+                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), site.ours.source
+                if "empty_like" not in site.ours.source:  # whose values are anything
+                    torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0.1, equal_nan=True, msg=site.ours.source)
