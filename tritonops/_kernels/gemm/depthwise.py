@@ -285,7 +285,8 @@ class Depthwise:
     def heuristic(self, target: Target) -> Config:
         height, width = self.convolution.height, self.convolution.width
         is_at_copy_speed = self._taps <= 9 and self.convolution.views.keys().isdisjoint(_BY_NORMS)
-        if is_at_copy_speed or self._is_planar or self._compute == torch.float64 or not self.shares_inputs:
+        is_too_large = self._taps > 49 or self._compute == torch.float64  # for a block of several rows in registers
+        if is_at_copy_speed or is_too_large or self._is_planar or not self.shares_inputs:
             return self._narrow(target)
         cols = 7 if width.outputs % 7 == 0 else 8 if width.outputs % 8 == 0 and 9 < self._taps <= 25 else 4
         if self._is_small(target):
