@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
@@ -28,7 +29,7 @@ _ANY_LAYOUT = frozenset({
 _STRIDE_READERS = ("stride", "storage_offset", "is_contiguous")  # parts of names, as of `as_strided` and `sym_stride`
 _OTHERWISE_ON_THE_CPU = ("group_norm", "batch_norm", "max_pool1d")
 _LIKE_ELEMENTWISE = ("empty_like", "flip")
-_MOST_VARIED = 3  # inputs whose layout is also varied alone, and along with those of the same shape
+_MOST_VARIED = 3  # inputs whose layout is also varied alone, in pairs, and along with those of the same shape
 
 Trial = dict[Node, Hashable]  # each node's result, for one layout of the graph's inputs
 
@@ -81,7 +82,7 @@ def trials(graph: Graph, inputs: Sequence[Node]) -> list[Trial]:
     contiguous = {node: dense(spec) for node, spec in usual.items()}
     varied = list(usual)[:_MOST_VARIED]
     alike = [[x for x in usual if usual[x].shape == usual[node].shape] for node in varied]
-    groups = [list(usual), *([node] for node in varied), *alike]
+    groups = [list(usual), *alike, *map(list, itertools.combinations(varied, 2)), *([node] for node in varied)]
     others = [
         contiguous | {node: dense(usual[node], order(len(usual[node].shape))) for node in group}
         for order in (_channels_last, _transposed)
