@@ -297,7 +297,7 @@ def test_short_rows_are_taken_and_usual_ones_left():
         return F.layer_norm(x, x.shape[-1:])
 
     assert decide(norm, empty(100000, 80)) == (["layer_norm"], [])
-    assert decide(norm, empty(25000, 160)) == ([], [AS_FAST])
+    assert decide(norm, empty(25000, 160)) == decide(norm, empty(100000, 64)) == ([], [AS_FAST])
 
 
 def test_a_gated_sum_joins_the_modulated_norm_behind_it():

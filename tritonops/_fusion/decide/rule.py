@@ -17,7 +17,7 @@ from .traits import Traits
 
 SLOWER = 0.15
 _WITHOUT_LOOP = 1024  # elements of a reduction that Inductor holds in registers
-_NARROW = 96  # elements of a row whose shuffles take Inductor longer than its loads
+_NARROW = {n for n in range(97) if n.bit_count() > 1}  # widths at which Inductor's shuffles outlast its loads
 _UNROLLED = 25  # taps of a window, beyond which Inductor has no fast kernel
 
 
@@ -33,7 +33,8 @@ RULE = (
     # Inductor takes a long variance in a loop, at a division for each element. Plain rows are too close to call.
     Row(0.3, 0, lambda m: m.takes_a_variance and m.length > _WITHOUT_LOOP and not m.by_rows),
     Row(0.3, 0, lambda m: m.takes_a_variance and m.length > _WITHOUT_LOOP and m.has("post_mul") and not m.varies),
-    Row(0.25, 0, lambda m: m.takes_a_variance and m.length <= _NARROW and not m.is_across_memory and not m.varies),
+    # Inductor gives a short row a power of two of lanes, and the idle ones shuffle too.
+    Row(0.25, 0, lambda m: m.takes_a_variance and m.length in _NARROW and not m.is_across_memory and not m.varies),
     # Inductor stores the statistics, and reads the input again. If it pads as well, its indexing outlasts its loads.
     Row(0.5, 1, lambda m: m.is_norm and m.is_across_memory and m.length <= _WITHOUT_LOOP),
     Row(1.5, 2, lambda m: m.is_norm and "pad" in m.match.steps),
