@@ -52,12 +52,13 @@ site=$work/site
 mkdir -p "$site/tritonops-0.dist-info"
 cp -r "$root/tritonops" "$site/" && cp -r "$root/bench" "$root/autotune" "$site/tritonops/" || exit 2
 "$python" - "$root/pyproject.toml" "$site/tritonops-0.dist-info" <<'PYTHON' || exit 2
-import pathlib, sys, tomllib
+import pathlib, runpy, sys, tomllib
 project, folder = tomllib.loads(pathlib.Path(sys.argv[1]).read_text())["project"], pathlib.Path(sys.argv[2])
 groups = project["entry-points"] | {"console_scripts": project["scripts"]}
 lines = [line for group, points in groups.items() for line in (f"[{group}]", *map(" = ".join, points.items()))]
 (folder / "entry_points.txt").write_text("\n".join(lines))
-(folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tritonops\nVersion: {project['version']}\n")
+version = runpy.run_path(str(folder.with_name("tritonops") / "_core/release.py"))["VERSION"]
+(folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tritonops\nVersion: {version}\n")
 PYTHON
 
 # After an illegal access every later test of that process would fail too. Once it is dead, xdist starts another.

@@ -194,6 +194,7 @@ def test_import_refuses_a_workload_file(tune):
     assert not store.paths()
 
 
+@pytest.mark.exhaustive
 def test_a_dry_run_compiles_for_real_and_stores_nothing(tune, calls, cache_dir):
     output = tune("run", "--dry-run", "--target", "a100", "--jobs", 1, "--workloads", calls, "--filter", "a")
     assert "for NVIDIA A100" in output and "3 candidates (kept: 3)" in output and "nothing was timed" in output

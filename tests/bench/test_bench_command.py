@@ -34,6 +34,7 @@ def bench(tmp_path):
     return run
 
 
+@pytest.mark.exhaustive
 def test_an_untimed_run_needs_nothing_set(tmp_path):
     (tmp_path / "calls.json").write_text(json.dumps([ROWS]), encoding="utf-16")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

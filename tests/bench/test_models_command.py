@@ -70,6 +70,7 @@ def test_timings_survive_a_run_that_does_not_replace_them(tmp_path, monkeypatch,
     assert [found for found in rows if found["variant"] == "eager"] == [row | {"run": earlier["started"]}]
 
 
+@pytest.mark.exhaustive
 def test_a_users_model_in_the_current_folder(models, tmp_path, monkeypatch):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/blocks.py").write_text(MINE)

@@ -99,6 +99,7 @@ ARCHITECTURES = {
 MAIN = ["resnet", "convnext_v2", "llama", "gemma3", "qwen3", "flux", "wan_vae", "vae"]
 ROTATED = {"gemma3": 2, "qwen3": 2, "flux": 4, "wan": 2}  # norms of queries and keys
 SLOW = pytest.mark.exhaustive
+EVERY = [pytest.param(name, marks=[SLOW] * (name not in ("resnet", "llama"))) for name in ARCHITECTURES]
 
 
 def built(name, memory_format=torch.channels_last):
@@ -125,7 +126,7 @@ def compiled(model, run, want):
 
 
 @pytest.mark.filterwarnings("error:tritonops")
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", EVERY)
 def test_patched(name):
     model, run, want = built(name)
     report = tritonops.patch(model, replace="all")
@@ -135,7 +136,7 @@ def test_patched(name):
     assert len(seen) == len(report.swapped)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", EVERY)
 def test_compiled(name):
     model, run, want = built(name)
     chains = compiled(model, run, want)
@@ -157,7 +158,9 @@ def test_compiled(name):
         assert chains.count("gelu + global_response_norm") == 4
 
 
-@pytest.mark.parametrize("name", [*ROTATED, "llama", "wan_vae", pytest.param("convnext_v2", marks=SLOW)])
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(n, marks=SLOW) for n in (*ROTATED, "wan_vae", "convnext_v2"))]
+)
 def test_patched_then_compiled(name):
     model, run, want = built(name, torch.contiguous_format)
     report = tritonops.patch(model)
@@ -166,7 +169,7 @@ def test_patched_then_compiled(name):
     assert name != "llama" or chains.count("add + rms_norm") == 2
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[SLOW] * (n in ("resnet", "convnext_v2"))) for n in MAIN])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[SLOW] * (n not in ("llama", "wan_vae"))) for n in MAIN])
 def test_by_the_rule(name, cheap_ops):
     """Patched, so that its ops are first handed back, and then taken again where they gain."""
     model, run, want = built(name)

@@ -138,10 +138,10 @@ def test_an_exported_program_can_be_judged_as_for_inductor():
     model = layers(nn.Conv2d(8, 128, 1), nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, 8, 1), nn.BatchNorm2d(8))
     program = torch.export.export(model, (empty(1, 8, 192, 192),))
     everything, _ = tritonops.rewrite(program)
-    for original, chain in ((program, "group_norm + silu"), (everything, "group_norm")):
+    for original, chain, layers_left in ((program, "group_norm + silu", ["conv2d"]), (everything, "group_norm", [])):
         report = tritonops.rewrite(original, replace="gains")[1]
         assert [entry.kind for entry in report.swapped] == [chain]
-        assert [entry.kind for entry in report.left] == ["conv2d", "batch_norm"]
+        assert [entry.kind for entry in report.left] == [*layers_left, "batch_norm"]
 
 
 def test_a_norm_is_left_where_it_would_split_a_pass():

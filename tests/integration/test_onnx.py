@@ -86,6 +86,7 @@ def test_pools_and_norms_keep_a_free_image_size():
         agree(list(onnx(x)), function(x))
 
 
+@pytest.mark.exhaustive
 def test_every_op_called_directly():
     subjects = [case.build() for case in FIRST_OF_OP.values()]
     subjects = [each._replace(args=tuple(map(widened, each.args))) for each in subjects]

@@ -1,5 +1,6 @@
 """Seeded random shapes, strides, dtypes, fusions and configurations."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -75,6 +76,7 @@ def calls(draw):
     return subject, draw(st.none() | st.sampled_from(subject.copy().request().candidates()))
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=100)
 @given(calls())
 def test_random_calls(drawn):
