@@ -8,11 +8,9 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 
 from .dispatch import current_trace
 
@@ -54,11 +52,6 @@ def cache_key_restorer() -> Callable[[], None]:
     return functools.partial(setattr, config, name, getattr(config, name))
 
 
-def untraced() -> AbstractContextManager[Any]:
-    """No fake mode or tracer sees the tensors of this block."""
-    return _python_dispatch._disable_current_modes()
-
-
 def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
     """Unlike `mark_dynamic`, it is no error if the graph then fixes the size."""
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
@@ -68,9 +61,8 @@ class Sizes:
     """The symbols of the graph that a size belongs to."""
 
     def __init__(self, size: torch.SymInt) -> None:
-        environment: Any = size.node.shape_env
-        self._environment = environment
-        self._examples = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+        self._environment: Any = size.node.shape_env
+        self._examples = size.node.shape_env.backed_var_to_val  # type: ignore[union-attr]
 
     def example(self, symbol: Any) -> int:
         return int(self._examples[symbol])

@@ -25,8 +25,8 @@ from .._compat.dynamo import (
     guard_on_attribute,
     is_inductor_loaded,
     key_caches_by,
-    untraced,
 )
+from .._compat.graphs import untraced
 from .._compat.symbols import example_of
 from .._configs.keys import Key
 from .._configs.lookups import answers, question
@@ -93,7 +93,7 @@ def _key_caches(questions: Iterable[str]) -> None:
     key_caches_by(f"{release.identity()} {target.SWITCHES} {mode()} {entries}")
 
 
-def _forget_entries(*_: object) -> None:
+def _forget_entries() -> None:
     """Or the next graph would be cached by them too, even if it calls no op of ours."""
     _key_caches(())
 

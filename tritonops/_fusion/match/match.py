@@ -129,10 +129,6 @@ class Match:
     def removed(self) -> frozenset[Node]:
         return self.members - self.staying
 
-    def excludes(self, other: Match) -> bool:
-        """Whether one of the two removes a node that the other computes or looks through."""
-        return not (self.removed.isdisjoint(other.members) and other.removed.isdisjoint(self.members))
-
     def call(self, **further: Any) -> Derived:
         """Calling the op on fake tensors applies its validation, and may decline."""
         spellings = OPERATORS[self.op].definition.spellings
