@@ -2,14 +2,15 @@
 
 from . import distributed, nn
 from ._core import release as _release
+from ._core.scopes import batch_invariant
 from ._enable.switch import disable, enable
 from ._fusion import Backend, backend, rewrite
-from ._inductor import state as _inductor_state
+from ._inductor.state import on_call as _on_call
 from ._integration import functionalization as _functionalization
 from ._integration.plans import plan
+from ._integration.registration import trace_hooks as _trace_hooks
 from ._ops.layers.elementwise import activate, add, mul, softmax
 from ._ops.layers.products import conv2d, linear, matmul
-from ._ops.norm.lrn import local_response_norm
 from ._ops.norm.norms import (
     channel_layer_norm,
     group_norm,
@@ -20,7 +21,7 @@ from ._ops.norm.norms import (
     standardize,
 )
 from ._ops.norm.quantized import quantized_layer_norm, quantized_rms_norm
-from ._ops.norm.response import global_response_norm, normalize
+from ._ops.norm.response import global_response_norm, local_response_norm, normalize
 from ._ops.norm.serving import gated_rms_norm, rotary_rms_norm
 from ._ops.norm.tracked import batch_norm, fold_batch_norm, instance_norm
 from ._ops.pool.adaptive import (
@@ -45,12 +46,10 @@ from ._ops.pool.sliding import (
 )
 from ._ops.pool.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 from ._patch.walk import patch, unpatch
-from ._runtime.invariance import batch_invariant
-from ._tuning.blocks import record, tuning
-from ._tuning.warming import warm_up
+from ._tuning.blocks import record, tuning, warm_up
 
 _functionalization.register()
-_inductor_state.register()
+_trace_hooks.append(_on_call)
 
 __version__ = _release.VERSION
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._core.fused import PROLOGUE, Fused
+from ._core.geometry import accumulator
 from ._integration.definition import autocast_to_float32
 from ._integration.operator import OPERATORS
-from ._kernels.common.epilogue import accumulator
 from ._ops.checks import require_rank, require_shape
 from ._ops.norm.norms import moments, standardize, summed
 

@@ -15,11 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._core.activation import Activation, parse_activation
-from ._core.fused import AFTER, BEFORE, EPILOGUE
+from ._core.fused import AFTER, BEFORE, EPILOGUE, Activation, parse_activation
+from ._core.geometry import accumulator
 from ._integration.operator import OPERATORS
 from ._integration.schema import Ints
-from ._kernels.common.epilogue import accumulator
 from ._ops.checks import dimensions
 from ._ops.forwards import FORWARDS, OnKernels, kernel, own_copy
 from ._patch.fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
@@ -263,8 +262,8 @@ class LayerNorm2d(_OnKernels, nn.LayerNorm):
 class _WithoutCounterpart(_OnKernels):
     """torch has no such op, so training uses the op's own plain-torch reference."""
 
-    def _arguments(self, input: Tensor) -> dict[str, Any]:
-        raise NotImplementedError
+    _arguments: Callable[..., dict[str, Any]]  # of the op, for an input
+    _reference: Callable[..., Tensor]
 
     @staticmethod
     def _forward(m: _WithoutCounterpart, input: Tensor, **fused: Any) -> Tensor:
@@ -275,9 +274,6 @@ class _WithoutCounterpart(_OnKernels):
         arguments = definition.bind((), self._arguments(input))
         definition.apply_autocast(arguments)
         return self._reference(input.to(accumulator(input.dtype))).to(arguments["out_dtype"] or input.dtype)
-
-    def _reference(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
 
 
 class GlobalResponseNorm(_WithoutCounterpart):

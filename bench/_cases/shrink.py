@@ -20,12 +20,12 @@ Shape = tuple[int, ...]
 
 def shrink(workload: Workload, algorithm: str) -> Workload:
     """With the same dtypes, layouts and fusions. The model's own sizes, and then `algorithm`, go only if they must."""
-    fixed = workload.request().problem.sizes().fixed
+    fixed = workload.request().problem.sizes.fixed
 
     def has_algorithm(request: Request) -> bool:
         return any(config.algorithm == algorithm for config in request.candidates())
 
-    workload = _descend(workload, 1 << 14, lambda r: r.problem.sizes().fixed == fixed and has_algorithm(r))
+    workload = _descend(workload, 1 << 14, lambda r: r.problem.sizes.fixed == fixed and has_algorithm(r))
     workload = _descend(workload, 1 << 16, has_algorithm)
     return _descend(workload, 1 << 20, lambda request: True)
 

@@ -5,7 +5,7 @@ import math
 import torch
 from support import Case, call, channels_last, randn, sliced
 
-from tritonops._core.activation import NAMES
+from tritonops._core.fused import ACTIVATIONS
 
 HALF, BF16, DOUBLE = torch.float16, torch.bfloat16, torch.float64
 INF, NAN = math.inf, math.nan
@@ -169,7 +169,7 @@ ACCURACY = [
     ),
     *(
         Case(f"{name} in {dtype}", lambda name=name, dtype=dtype: call("activate", extremes(dtype), name))
-        for name in (*NAMES[:-1], ("clamp", -0.3, 1.1))
+        for name in (*ACTIVATIONS[:-1], ("clamp", -0.3, 1.1))
         for dtype in (torch.float32, DOUBLE)
     ),
 ]

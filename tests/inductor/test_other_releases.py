@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 import tritonops
 from tritonops._compat import inductor_ir
-from tritonops._inductor import lowering, state
+from tritonops._inductor import lowering
 
 TREE = ast.parse(Path(inductor_ir.__file__).read_text())
 IMPORTED = {
@@ -67,7 +67,7 @@ class Without:
 def _as_in_a_new_process(monkeypatch):
     def forget():
         torch.compiler.reset()
-        state._register_lowerings.cache_clear()
+        lowering.register.cache_clear()
         for overload in [each for each in inductors.lowerings if "tritonops" in str(each)]:
             del inductors.lowerings[overload]
 

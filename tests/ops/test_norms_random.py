@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FLOATS, call, check
 
-from tritonops._core.activation import NAMES
+from tritonops._core.fused import ACTIVATIONS
 
 SIZES = st.sampled_from([1, 2, 3, 4, 7, 8, 10, 16, 24])
 
@@ -47,7 +47,7 @@ def calls(draw):
         "pre_mul": maybe(operand()),
         "post_mul": maybe(operand()),
         "post_add": maybe(operand()),
-        "activation": maybe(st.sampled_from(NAMES[:-1])),
+        "activation": maybe(st.sampled_from(ACTIVATIONS[:-1])),
         "out": maybe(st.just(x) | tensors(shape, x.dtype)),
     }
     fused["return_sum"] = fused["pre_add"] is not None and draw(st.booleans())

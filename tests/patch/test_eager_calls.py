@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tritonops
 from tritonops._integration.operator import Operator
 from tritonops._patch import shortcuts, swap, thresholds
-from tritonops._tuning import warming
+from tritonops._tuning import blocks
 
 pytestmark = pytest.mark.filterwarnings("error:tritonops")
 SHAPE = (2, 8, 3, 8)
@@ -182,7 +182,7 @@ def test_tracing_invariance_and_all_give_our_op_at_any_size():
 
 @pytest.mark.gpu
 def test_a_warm_up_sees_a_small_call_since_a_larger_one_would_compile(monkeypatch):
-    monkeypatch.setattr(warming, "_warm", (seen := []).append)
+    monkeypatch.setattr(blocks, "_warm", (seen := []).append)
     twin, x = patched(nn.LayerNorm(8).cuda(), replace="gains"), randn(2, 8)
     with tritonops.warm_up():
         twin(x)

@@ -1,4 +1,4 @@
-"""What the rewrite needs to read, run and rebuild FX graphs and exported programs."""
+"""Fake tensors, and what the rewrite needs to read, run and rebuild FX graphs and exported programs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 
 # The rewrite reads graphs, whose targets and values are of types that torch does not export.
@@ -19,6 +20,11 @@ NN_BUILTINS = torch._C._nn  # what Dynamo records for `F.linear`, `F.gelu` and o
 TorchDispatchMode = _python_dispatch.TorchDispatchMode  # documented, but only under this name
 tree_leaves = torch.utils._pytree.tree_leaves
 assert_in_graph = torch._assert_async  # the one check of a tensor's value that a traced graph keeps
+
+
+# Meta tensors are public, but know neither autocast nor the layouts that each device's kernels give.
+FakeTensorMode = fake_tensor.FakeTensorMode
+is_fake = fake_tensor.is_fake  # also inside the wrappers that a trace puts around one
 
 
 def expression_of(number: Any) -> Hashable:
@@ -49,7 +55,7 @@ def without_data() -> Iterator[None]:
     log = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
-        with untraced(), torch._subclasses.FakeTensorMode(), as_dynamo_traces():
+        with untraced(), FakeTensorMode(), as_dynamo_traces():
             yield
     finally:
         log.disabled = was_disabled

@@ -24,7 +24,6 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv, Max
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -32,7 +31,6 @@ from .flat import Kernel, KernelCall, Placement, Size, SizeRange, Variant
 from .symbols import python_source
 
 Box = ir.TensorBox  # a tensor of the graph
-without_tracing = _disable_current_modes
 
 
 def register_lowering(overload: Any, lower: Callable[..., Any]) -> None:
@@ -81,10 +79,6 @@ def call_opaquely(overload: Any, fields: Sequence[Any]) -> Any:
 
 def current_graph() -> object:
     return V.graph
-
-
-def is_packaging() -> bool:
-    return bool(V.graph.aot_mode)
 
 
 def is_making_fx() -> bool:

@@ -16,10 +16,6 @@ Kernel = Callable[..., Any]  # takes the dispatcher's keys, and then the op's ar
 _BELOW_SELECTION = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 
-def aten_op(name: str) -> Any:
-    return getattr(torch.ops.aten, name).default
-
-
 @contextlib.contextmanager
 def in_front_of(overload: Any, wrap: Callable[[Kernel], Kernel], backends: Sequence[str]) -> Iterator[None]:
     """`wrap` takes what hands a call on to torch, and gives the kernel that gets each call first.

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._core.schedule import Config
 from . import store
-from .fitness import is_fit
 from .keys import Key, Request
+
+_SWITCHES = ("prefetch", "fuse")  # knobs of which either setting suits every call
+_APPLY_PREFIXES = {"apply": "", "split": "apply_"}
 
 
 class Choice(NamedTuple):
@@ -32,3 +35,21 @@ def is_tuned(request: Request) -> bool:
     """Whether the user's cache has a usable entry for this call's own bucket."""
     entry = store.cached(request.target.name).entries.get(Key.of(request).bucket)
     return entry is not None and is_fit(entry.config, request.candidates())
+
+
+def is_fit(config: Config, candidates: Iterable[Config]) -> bool:
+    """Whether a stored configuration suits a call. It may be older than the kernel, for other sizes, or hand-edited.
+
+    One that the search no longer offers does, if it differs from one that is offered in nothing that could fail.
+    """
+    return _outline(config) in map(_outline, candidates)
+
+
+def _outline(config: Config) -> Config:
+    knobs = {knob: 0 if knob in _SWITCHES and value == 1 else value for knob, value in config.knobs}
+    prefix = _APPLY_PREFIXES.get(config.algorithm)
+    if prefix is not None and knobs.get(f"{prefix}sheet") == 0:  # any shape of such a tile is right
+        rows, cols = (knobs.get(prefix + side, 0) for side in ("rows", "cols"))
+        if rows > 0 and cols > 0:
+            knobs |= {f"{prefix}rows": 1, f"{prefix}cols": rows * cols}
+    return Config.of(config.algorithm, **knobs)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from .._core.activation import parse_activation
-from .._core.fused import OPERANDS, PRE_STATISTICS
+from .._core.fused import OPERANDS, PRE_STATISTICS, parse_activation
 from .._core.geometry import View
 from .._core.schedule import Config, Problem
 from .._core.target import Target
@@ -40,7 +39,7 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, request: Request) -> Key:
-        fixed, free = request.problem.sizes()
+        fixed, free = request.problem.sizes
         return cls(_call(request), tuple(map(int, fixed)), tuple(map(int, free)))
 
     @property

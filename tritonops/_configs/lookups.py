@@ -17,9 +17,8 @@ _LAYOUT = re.compile(r" (order [\d.]+|sliced|misaligned|broadcast)")
 
 def question(device: str, key: Key, varies: bool) -> str:
     """With `varies`, for any free sizes. It has no dot, at which Dynamo would split an attribute's name."""
-    return json.dumps([device, _LAYOUT.sub("", key.call), key.fixed, None if varies else key.free]).replace(
-        ".", r"\u002e"
-    )
+    asked = [device, _LAYOUT.sub("", key.call), key.fixed, None if varies else key.free]
+    return json.dumps(asked).replace(".", r"\u002e")
 
 
 class _Answers:

@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from .._core.files import cause, remove_drafts
-from .table import Entry, Table, TableError
-from .verdicts import Verdict
+from .table import Entry, Table, TableError, Verdict
 
 SHIPPED = Path(__file__).with_name("tables")
 

@@ -7,13 +7,16 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._core.files import cause, is_text, json_lines, read_json, shown, write_atomically
+import torch
+import triton
+
+from .._core import release
+from .._core.files import cause, is_text, json_lines, read_json, require, shown, write_atomically
 from .._core.report import Times
 from .._core.schedule import Config
 from .keys import Key
-from .verdicts import Stack, Verdict
 
 FORMAT = "tritonops-tuning"
 VERSIONS = (1, 2)  # 2 has verdicts. A table with none is written as 1, which older releases open too
@@ -33,6 +36,28 @@ class Entry:
     heuristic_microseconds: float | None  # None where the heuristic's choice could not be timed
     name: str  # of the workload, for people
     triton: str  # the version that it was measured with
+
+
+class Stack(NamedTuple):
+    """What decides the two rivals' code and its launches, beside the GPU."""
+
+    torch: str
+    triton: str
+    tritonops: str
+    cuda_graphs: bool
+
+    @classmethod
+    def current(cls, cuda_graphs: bool) -> Stack:
+        return cls(str(torch.__version__), triton.__version__, f"{release.VERSION}+{release.identity()}", cuda_graphs)
+
+
+class Verdict(NamedTuple):
+    """The outcome of a race between a fusion and Inductor's own code."""
+
+    stack: Stack
+    site: str  # a digest of both rivals' steps, and of their operands' dtypes, sizes and layouts
+    name: str  # for people
+    times: Times
 
 
 class Table:
@@ -147,22 +172,19 @@ def _parse(document: Any) -> Table:
     if version not in VERSIONS:
         advice = ": upgrade tritonops" if isinstance(version, int) and version > VERSIONS[-1] else ""
         raise ValueError(f"the file has format version {shown(version)}, and only 1 and 2 are known{advice}")
-    if not is_text(device) or not any(letter.isalnum() for letter in str(device)):
-        raise ValueError(f"device must be printable text that names a GPU model, got {shown(device)}")
+    names_a_gpu = is_text(device) and any(letter.isalnum() for letter in str(device))
+    require(names_a_gpu, "device", "printable text that names a GPU model", device)
     entries = _checked(document.get("entries"), "entries", "entry", _ENTRY)
     verdicts = _checked(document.get("verdicts", []), "verdicts", "verdict", _VERDICT)
     return Table(str(device), map(_entry_from_json, entries), map(_verdict_from_json, verdicts))
 
 
 def _checked(items: Any, plural: str, singular: str, fields: Fields) -> list[dict[str, Any]]:
-    if not isinstance(items, list):
-        raise ValueError(f"{plural} must be a list, got {shown(items)}")
+    require(isinstance(items, list), plural, "a list", items)
     for number, item in enumerate(items, 1):
-        if not isinstance(item, dict):
-            raise ValueError(f"{singular} {number} must be an object, got {shown(item)}")
+        require(isinstance(item, dict), f"{singular} {number}", "an object", item)
         for field, (expected, is_valid) in fields.items():
-            if not is_valid(item.get(field)):
-                raise ValueError(f"{singular} {number}: {field} must be {expected}, got {shown(item.get(field))}")
+            require(is_valid(item.get(field)), f"{singular} {number}: {field}", expected, item.get(field))
     return items
 
 

@@ -98,6 +98,11 @@ def shown(value: Any) -> str:
     return reprlib.repr(value)
 
 
+def require(condition: bool, field: str, expected: str, value: Any) -> None:
+    if not condition:
+        raise ValueError(f"{field} must be {expected}, got {shown(value)}")
+
+
 def is_text(value: Any, limit: int = 200) -> bool:
     """Names from files reach terminals, so they may hold no control characters."""
     return isinstance(value, str) and 0 < len(value) <= limit and value.isprintable()

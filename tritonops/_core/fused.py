@@ -1,16 +1,39 @@
-"""The keywords that ops share, each stated once. Signatures, schemas, checks and kernel roles follow from these."""
+"""The keywords that ops share, each stated once, and the activations. Signatures, schemas, checks and roles follow."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from operator import add, mul
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
 import torch
 from torch import Tensor
 
-from .activation import Activation
+Activation = str | Sequence[str | float] | None
+
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "hardswish", "clamp")
+_PARAMETERS = {"leaky_relu": ("slope",), "clamp": ("low", "high")}
+
+
+def parse_activation(activation: Activation, argument: str = "activation") -> tuple[str | None, tuple[float, ...]]:
+    """The name and all its parameters."""
+    if activation is None:
+        return None, ()
+    name, *given = (activation,) if isinstance(activation, str) or not activation else activation
+    if not isinstance(name, str) or name not in ACTIVATIONS:
+        raise ValueError(f"{argument} must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    if name == "leaky_relu" and not given:
+        given = [0.01]
+    wanted = _PARAMETERS.get(name, ())
+    if len(given) != len(wanted) or not all(isinstance(value, (int, float, numbers.Real)) for value in given):
+        form = f"({name!r}, {', '.join(wanted)}), with numbers" if wanted else repr(name)
+        raise ValueError(f"{argument} {name} is written {form}, got {activation!r}")
+    parameters = tuple(float(value) for value in given)
+    if name == "clamp" and not parameters[0] <= parameters[1]:
+        raise ValueError(f"{argument} clamp needs low <= high, got {activation!r}")
+    return name, parameters
 
 
 class Keyword(NamedTuple):

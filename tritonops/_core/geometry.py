@@ -11,6 +11,7 @@ import torch
 from .symbolic import known, larger
 
 VECTOR_BYTES = 16
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 
 
 def cdiv(a: int, b: int) -> int:
@@ -41,6 +42,21 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
         strides[dim] = step
         step = step * (shape[dim] if known(shape[dim] >= 1) else larger(shape[dim], 1))
     return tuple(strides)
+
+
+def stride_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dims, from outermost to innermost."""
+    return sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1))
+
+
+def same_walk(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two sets of strides put each element in the same place. Those of dims of size 1 move none."""
+    return all(n == 1 or p == q for n, p, q in zip(shape, a, b, strict=True))
+
+
+def accumulator(*dtypes: torch.dtype) -> torch.dtype:
+    """The dtype in which ops work on tensors of these."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
 def channels_last_order(rank: int) -> tuple[int, ...]:
@@ -113,11 +129,9 @@ class View:
 
     def unflatten(self, dim: int, outer: int) -> View:
         inner, stride = self.shape[dim] // outer, self.strides[dim]
-        return replace(
-            self,
-            shape=(*self.shape[:dim], outer, inner, *self.shape[dim + 1 :]),
-            strides=(*self.strides[:dim], inner * stride, stride, *self.strides[dim + 1 :]),
-        )
+        shape = (*self.shape[:dim], outer, inner, *self.shape[dim + 1 :])
+        strides = (*self.strides[:dim], inner * stride, stride, *self.strides[dim + 1 :])
+        return replace(self, shape=shape, strides=strides)
 
 
 def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

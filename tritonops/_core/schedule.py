@@ -147,6 +147,7 @@ class Problem(Protocol):
     batch invariance, and `all_rounders`, configurations that are the best at no size but good at many.
     """
 
+    @property
     def sizes(self) -> Sizes: ...
 
     def heuristic(self, target: Target) -> Config:

@@ -21,6 +21,7 @@ import torch
 from triton import JITFunction
 
 from .._compat.symbols import example_of
+from .scopes import scoped
 
 
 class Asked(NamedTuple):
@@ -92,8 +93,5 @@ def assume(*conditions: Any) -> bool:
 @contextlib.contextmanager
 def asking(may_assume: bool) -> Iterator[Asked]:
     """What is built in this block is right only where all that it has assumed holds."""
-    token = _asking.set((may_assume, asked := Asked([], [])))
-    try:
+    with scoped(_asking, (may_assume, asked := Asked([], []))):
         yield asked
-    finally:
-        _asking.reset(token)

@@ -60,16 +60,8 @@ def target_of(device: torch.device) -> Target:
         return DEFAULT
     gpu: Any = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
     if torch.version.hip:
-        arch = gpu.gcnArchName.partition(":")[0]
-        return Target(
-            gpu.name,
-            "hip",
-            arch,
-            gpu.multi_processor_count,
-            gpu.shared_memory_per_block,
-            gpu.L2_cache_size,
-            gpu.warp_size,
-        )
+        sizes = gpu.multi_processor_count, gpu.shared_memory_per_block, gpu.L2_cache_size
+        return Target(gpu.name, "hip", gpu.gcnArchName.partition(":")[0], *sizes, gpu.warp_size)
     capability = 10 * gpu.major + gpu.minor
     if capability < _OLDEST_CUDA:
         if device.type != "cuda":
@@ -77,15 +69,8 @@ def target_of(device: torch.device) -> Target:
         raise NotImplementedError(
             f"tritonops needs compute capability 7.5 (Turing) or newer, but {gpu.name} has {gpu.major}.{gpu.minor}"
         )
-    return Target(
-        gpu.name,
-        "cuda",
-        capability,
-        gpu.multi_processor_count,
-        gpu.shared_memory_per_block_optin,
-        gpu.L2_cache_size,
-        dependent_launch=_DEPENDENT and capability >= 90,
-    )
+    sizes = gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size
+    return Target(gpu.name, "cuda", capability, *sizes, dependent_launch=_DEPENDENT and capability >= 90)
 
 
 def runs_kernels(device: torch.device) -> bool:

@@ -77,6 +77,11 @@ class Windows:
         stride = self.stride if self.count > 1 else min(self.stride, kernel * dilation)
         return Windows(self.size, self.count, kernel, stride, dilation, self.before - first * self.dilation)
 
+    def plain(self) -> Windows:
+        """Without a stride that is never taken or a dilation between no taps, either of which may be of any size."""
+        stride, dilation = 1 if known(self.count <= 1) else self.stride, self.dilation if self.kernel > 1 else 1
+        return replace(self, stride=stride, dilation=dilation)
+
     def divisors(self, counted: Counted) -> tuple[int, int]:
         """Of an average: the usual one and the last window's. Both are 1 where each window has to count its own."""
         if counted == "padded" and is_symbolic(self.size) and not self.ceil_mode:

@@ -11,17 +11,18 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from .._compat.dispatch import any_requires_grad, dispatch_modes, has_dual_level, in_functorch_transform, schema_of
-from .._compat.overrides import Kernel, aten_op, in_front_of
+from .._compat.overrides import Kernel, in_front_of
+from .._core.bounded import remember
 from .._core.report import Entry, Report
-from .._core.takeover import stays_torchs
+from .._core.scopes import is_batch_invariant, stays_torchs
 from .._core.target import runs_kernels
 from .._fusion.settings import Settings
-from .._integration.operator import OPERATORS
+from .._integration.definition import REFUSALS
+from .._integration.operator import OPERATORS, ops_with
 from .._patch import layouts, thresholds
-from .._runtime.invariance import is_batch_invariant
 from .._runtime.planning import plans
 
-_PLANAR = ("group_norm", "instance_norm")  # on a GPU, torch's results are contiguous for any input
+_PLANAR = ops_with(lambda facts: facts.planar_in_torch)
 _KINDS = ("max", "avg", "adaptive_max", "adaptive_avg")
 _POOLS = tuple(f"{kind}_pool{rank}d" for kind in _KINDS for rank in (1, 2, 3))
 
@@ -49,8 +50,8 @@ def taking_over(settings: Settings, report: Report) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, op in names.items():
             if op not in settings.skip or op in _COMPOSED:
-                takeover = _Takeover(op, aten_op(name), settings, report)
-                stack.enter_context(in_front_of(aten_op(name), takeover.kernel, backends))
+                overload = getattr(torch.ops.aten, name).default
+                stack.enter_context(in_front_of(overload, _Takeover(op, overload, settings, report).kernel, backends))
         yield
 
 
@@ -78,9 +79,8 @@ class _Takeover:
                 if small not in noted:
                     self._note(x, small)
                 return to_torch(keys, x, *args)
-            is_ours = (
-                is_plain and (x.is_cuda or runs_kernels(x.device)) and x.layout is torch.strided and not x.is_nested
-            )
+            is_dense = is_plain and x.layout is torch.strided and not x.is_nested
+            is_ours = is_dense and (x.is_cuda or runs_kernels(x.device))
             if is_ours and not (stays_torchs.get() or dispatch_modes() or in_functorch_transform()):
                 tensors, key = [x], [x.shape, x.stride(), x.dtype, x.get_device(), is_batch_invariant()]
                 for item in args:
@@ -113,7 +113,7 @@ class _Takeover:
         into = {"out": x.new_empty(x.shape)} if self._op in _PLANAR and x.is_cuda and not x.is_contiguous() else {}
         try:
             request = self._operator.definition.request((x,), keywords | into)
-        except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError):
+        except REFUSALS:
             raise _Left("the op refuses its arguments") from None
         if x.is_cuda and torch.cuda.is_current_stream_capturing() and not request.is_loaded():
             raise _Left("its kernel was not loaded before a CUDA graph capture began")
@@ -126,9 +126,7 @@ class _Takeover:
             result = call(x, *others)
             return tuple(layout(part, x) for part in result) if is_pair else layout(result, x)
 
-        if len(self._known) >= _MOST_KNOWN:
-            self._known.clear()
-        self._known[key] = run
+        remember(self._known, key, run, _MOST_KNOWN)
         if self._op not in self._noted:
             self._note(x, self._op)
         return run(*tensors)

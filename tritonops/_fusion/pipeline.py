@@ -21,8 +21,7 @@ from .graph.calls import name_of
 from .graph.derived import emit
 from .graph.effects import effects_of
 from .graph.expansion import can_expand, expand
-from .graph.hoisting import hoist_joins
-from .graph.interleaving import stack_interleaved_writes
+from .graph.joins import hoist_joins, stack_interleaved_writes
 from .graph.layouts import depends_on_layout
 from .graph.memo import memoized
 from .graph.memory import Memory

@@ -8,9 +8,9 @@ from typing import Literal, get_args
 
 import torch
 
+from .._core.scopes import is_batch_invariant
 from .._core.target import runs_kernels
 from .._integration.operator import OPERATORS
-from .._runtime.invariance import is_batch_invariant
 
 Replace = Literal["gains", "measured", "all"]
 UPSAMPLING = "interpolate"  # how `skip` names the one step that calls no op of ours

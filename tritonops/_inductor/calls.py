@@ -11,13 +11,15 @@ import torch
 
 from .._compat import inductor_ir
 from .._compat.flat import Placement
+from .._compat.functional import is_packaging
+from .._compat.graphs import untraced
 from .._compat.inductor_ir import Box
 from .._core import target
 from .._core.geometry import View
 from .._integration.registration import CustomOp
 from .._runtime.aliasing import MAY_BE, share_memory
 from .._runtime.observers import listeners
-from .._runtime.planning import Arguments
+from .._runtime.planning import Arguments, as_returned
 from .graph_call import GraphCall
 from .planning import Plan, for_graph, for_package
 
@@ -46,7 +48,7 @@ def lower(op: CustomOp, overload: Any, fields: Sequence[Any]) -> Box | tuple[Box
         if any(variant.calls for variant in plan.variants):
             slots = tensors | dict(zip(plan.results, made, strict=True))
             inductor_ir.Launches(plan.variants, slots, [*plan.written, *plan.results])
-        results = made if len(made) > 1 else made[0] if made else None
+        results = as_returned(made)
     for name in destinations:
         inductor_ir.write_back(arguments[name], tensors[name])
     return results
@@ -54,17 +56,16 @@ def lower(op: CustomOp, overload: Any, fields: Sequence[Any]) -> Box | tuple[Box
 
 def _plan(op: CustomOp, arguments: Arguments, device: torch.device) -> Plan | None:
     """None where the graph is to call the op."""
-    is_packaging = inductor_ir.is_packaging()
-    if listeners() and not is_packaging:
+    if listeners() and not is_packaging():
         inductor_ir.disable_cuda_graphs("tritonops is observing this graph's calls, which a replay would hide")
         return None
     if device.type != "cuda" or target.INTERPRETING or inductor_ir.is_making_fx():
         return None
     known, key = _plans.setdefault(inductor_ir.current_graph(), {}), repr((op.definition.name, arguments, device))
     if key not in known:
-        with inductor_ir.without_tracing():
+        with untraced():
             call = GraphCall(op.definition, arguments, target.target_of(device), inductor_ir.range_of)
-            known[key] = for_package(call) if is_packaging else for_graph(call)
+            known[key] = for_package(call) if is_packaging() else for_graph(call)
     return known[key]
 
 
@@ -86,9 +87,9 @@ def _overwritten(op: CustomOp, arguments: Arguments, tensors: Mapping[str, Box],
             others.append(name)
     in_place: Collection[str] = ()
     if set(twins).intersection(MAY_BE.get(destination, ())):
-        with inductor_ir.without_tracing():
+        with untraced():
             call = GraphCall(op.definition, _placed(arguments, tensors), target.DEFAULT, inductor_ir.range_of)
-            in_place = call.in_place
+            in_place = call.request(call.example).call.in_place
     return others + [name for name in twins if name not in in_place]
 
 

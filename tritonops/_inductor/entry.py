@@ -18,6 +18,7 @@ from .._core import release
 from .._core.geometry import VECTOR_BYTES, View
 from .._core.schedule import Launch
 from .._core.symbolic import Computed, is_symbolic
+from .._kernels.common.epilogue import name_of_dtype
 
 _POINTERS = {
     torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64", torch.bool: "*u1",
@@ -101,7 +102,7 @@ class _Writer:
         if isinstance(value, tuple):
             return self._tuple(value, list(map(self._literal, value)))
         if isinstance(value, tl.dtype):
-            return "tl." + next(name for name, known in vars(tl).items() if known is value)
+            return f"tl.{name_of_dtype(value)}"
         if isinstance(value, float) and not math.isfinite(value):
             return f'float("{value}")'
         if isinstance(value, (torch.SymInt, torch.SymBool)):  # compiling it in sets the condition that it is fixed

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,11 +62,6 @@ class GraphCall:
                     self.strides += [symbol] * (".stride" in place)
         self._evaluate = evaluator(list(self.example), list(self.factors))
 
-    @property
-    def in_place(self) -> Collection[str]:
-        """The arguments that the kernels read just where they write."""
-        return self.request(self.example).call.in_place
-
     @functools.cached_property
     def model_sizes(self) -> set[sympy.Symbol]:
         """The symbols in those sizes that belong to the model, and not to a batch, a sequence or an image."""
@@ -74,10 +69,8 @@ class GraphCall:
             return set()
         with self._symbolic(self.example) as (request, translate, conditions):
             problem, before = request.problem, len(conditions())
-            sizes = [
-                *map(translate, problem.sizes().fixed),
-                *(each for each in conditions()[before:] if each.is_Equality),
-            ]
+            sizes = [*map(translate, problem.sizes.fixed)]
+            sizes += [each for each in conditions()[before:] if each.is_Equality]
         return {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
 
     @property
@@ -119,7 +112,7 @@ class GraphCall:
 
     def request(self, sizes: Sizes) -> Request:
         """An eager call at these sizes, on meta tensors."""
-        return self._request(self._values(sizes))
+        return self._request(dict(zip(self.factors, self._evaluate(*sizes.values()), strict=True)))
 
     def build(self, sizes: Sizes, config: Config | None, assuming: bool = False) -> Built:
         """For symbolic sizes. If `assuming`, they are to be as aligned as these, and as far from 32 bits."""
@@ -145,15 +138,12 @@ class GraphCall:
         variant = Variant([each for each in (*filled, *limits, *assumed) if each is not sympy.true], calls, scratch)
         return Built(variant, config, schedule, results, request.written, limits, declined)
 
-    def _values(self, sizes: Sizes) -> dict[sympy.Expr, int]:
-        return dict(zip(self.factors, self._evaluate(*sizes.values()), strict=True))
-
     @contextlib.contextmanager
     def _symbolic(self, sizes: Sizes) -> Iterator[tuple[Request, Translate, Callable[[], list[sympy.Basic]]]]:
         """A request with one symbol for each factor, and what gives the conditions that branches on those have set."""
         symbols = Symbols()
         values = {}
-        for factor, n in self._values(sizes).items():
+        for factor, n in zip(self.factors, self._evaluate(*sizes.values()), strict=True):
             _, least, most = self.range_of(factor)
             values[factor] = symbols.new(n, least, most)
         factors = {expression_of(value): factor for factor, value in values.items()}
@@ -175,16 +165,14 @@ class GraphCall:
             coefficient, factors = self._factors(n)
             return math.prod((values[factor] for factor in factors), start=coefficient)  # type: ignore[return-value]
 
-        arguments: Arguments = {}
-        views = {}
-        for name, value in self._arguments.items():
-            if isinstance(value, Placement):
-                shape, strides = tuple(map(size, value.shape)), tuple(map(size, value.strides))
-                views[name] = View(name, value.dtype, shape, strides, self._misalignment(value))
-                arguments[name] = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
-            else:
-                arguments[name] = _with_sizes(value, size)
-        return self._definition.bound_request(arguments, self._target, views)
+        def described(name: str, item: Any) -> Any:
+            if not isinstance(item, Placement):
+                return _with_sizes(item, size)
+            shape, strides = tuple(map(size, item.shape)), tuple(map(size, item.strides))
+            return View(name, item.dtype, shape, strides, self._misalignment(item))
+
+        arguments = {name: described(name, item) for name, item in self._arguments.items()}
+        return self._definition.imagined(arguments, self._target)
 
     def _factored(self, size: Size) -> tuple[int, list[sympy.Expr]]:
         """An integer, and the positive expressions that it is multiplied by.
@@ -196,9 +184,8 @@ class GraphCall:
             return int(size), []
         coefficient, product = sympy.factor(size).as_coeff_Mul()
         factors = [base for base, power in product.as_powers_dict().items() for _ in range(int(power))]
-        is_plain = (
-            coefficient.is_Integer and coefficient > 0 and all((self.range_of(f).example or 1) > 0 for f in factors)
-        )
+        is_positive = coefficient.is_Integer and coefficient > 0
+        is_plain = is_positive and all((self.range_of(f).example or 1) > 0 for f in factors)
         return (int(coefficient), factors) if is_plain else (1, [size])
 
     def _misalignment(self, tensor: Placement) -> int:

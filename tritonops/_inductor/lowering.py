@@ -17,6 +17,7 @@ from .._integration.registration import CustomOp
 _faults: list[str] = []
 
 
+@functools.cache
 def register() -> None:
     with or_plain_ops():
         write_any_dtype("tritonops")

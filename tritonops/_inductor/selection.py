@@ -98,9 +98,8 @@ class _Judge:
                 continue
             programs, rooms, uneven, wide = evaluate(*sample.sizes.values())
             own = [launch.programs for launch in eager.launches]
-            lanes = max(
-                [1, _threads(built.schedule, programs) / _threads(eager, own), *(most / n for n, most in rooms)]
-            )
+            threads = _threads(built.schedule, programs) / _threads(eager, own)
+            lanes = max([1, threads, *(most / n for n, most in rooms)])
             slowness = lanes**_IDLE_LANES * (1 + _NARROW_LOADS * sum(uneven) / max(len(uneven), 1))
             ratio = max(1, _time(sample, built.schedule, programs, slowness) / _time(sample, eager, own, 1))
             ratio *= 1 + _distance(built.config, sample.config) * (_PER_TUNED_KNOB if sample.is_tuned else _PER_KNOB)

@@ -10,33 +10,27 @@ import contextlib
 import functools
 import hashlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
 from .._compat.dispatch import current_trace
-from .._compat.dynamo import (
-    after_each_compile,
-    guard_on,
-    guard_on_attribute,
-    is_inductor_loaded,
-    key_caches_by,
-)
+from .._compat.dynamo import after_each_compile, guard_on, guard_on_attribute, is_inductor_loaded, key_caches_by
 from .._compat.graphs import untraced
 from .._compat.symbols import example_of
 from .._configs.keys import Key
 from .._configs.lookups import answers, question
 from .._core import release, target
 from .._core.geometry import View
+from .._core.scopes import is_batch_invariant, scoped
 from .._integration.definition import Definition
-from .._integration.registration import trace_hooks
-from .._runtime.invariance import is_batch_invariant
 from .._runtime.observers import listeners, open_blocks
 from .._runtime.planning import Arguments
+from . import lowering
 
 _USUAL_SIZE = 16  # stands for one that depends on data
 
@@ -50,16 +44,12 @@ def mode() -> str:
     return "observed " + invariance if open_blocks and listeners() else invariance
 
 
-def register() -> None:
-    trace_hooks.append(on_call)
-
-
 def on_trace() -> None:
     """To be called by whatever makes a graph that depends on this state."""
     guard_on(mode)
     _key_caches(_questions.get(trace, ()) if (trace := current_trace()) is not None else ())
     if is_inductor_loaded():
-        _register_lowerings()
+        lowering.register()
 
 
 def on_call(definition: Definition, arguments: Arguments) -> None:
@@ -69,7 +59,7 @@ def on_call(definition: Definition, arguments: Arguments) -> None:
     if trace is not None and not mode() and not _is_weighing.get():
         if trace not in _questions:
             answers.forget()  # another process may have stored something
-            after_each_compile(_forget_entries)
+            after_each_compile(lambda: _key_caches(()))  # or the next graph would be cached by these entries too
         asked = _questions.setdefault(trace, set())
         if (own := _question(definition, arguments)) and own not in asked:
             asked.add(own)
@@ -77,25 +67,15 @@ def on_call(definition: Definition, arguments: Arguments) -> None:
     on_trace()
 
 
-@contextlib.contextmanager
-def weighing() -> Iterator[None]:
+def weighing() -> AbstractContextManager[None]:
     """The ops that are traced in this block may not end up in the graph."""
-    token = _is_weighing.set(True)
-    try:
-        yield
-    finally:
-        _is_weighing.reset(token)
+    return scoped(_is_weighing, True)
 
 
 def _key_caches(questions: Iterable[str]) -> None:
     found = sorted((each, answer) for each in questions if (answer := getattr(answers, each)))
     entries = hashlib.sha256(repr(found).encode()).hexdigest()[:16] if found else ""
     key_caches_by(f"{release.identity()} {target.SWITCHES} {mode()} {entries}")
-
-
-def _forget_entries() -> None:
-    """Or the next graph would be cached by them too, even if it calls no op of ours."""
-    _key_caches(())
 
 
 def _question(definition: Definition, arguments: Arguments) -> str | None:
@@ -105,33 +85,23 @@ def _question(definition: Definition, arguments: Arguments) -> str | None:
     def example(item: Any) -> Any:
         nonlocal varies
         if isinstance(item, Tensor):
-            return View("", item.dtype, tuple(map(example, item.shape)), tuple(map(example, item.stride())))
+            return View("", item.dtype, example(item.shape), example(item.stride()))
+        if isinstance(item, (tuple, list)):
+            return tuple(map(example, item))
         varies |= isinstance(item, torch.SymInt)
         return _USUAL_SIZE if item is not None and example_of(item) is None else example_of(item)
 
     if not target.runs_kernels(device):
         return None
-    described = tuple((name, _hashable(map_aggregate(item, example))) for name, item in arguments.items())
+    described = tuple((name, example(item)) for name, item in arguments.items())
     settings = definition.facts.settings and definition.facts.settings()
     key = _key(definition, described, target.target_of(device), settings)
     return key and question(target.target_of(device).name, key, varies)
 
 
-def _hashable(item: Any) -> Any:
-    return tuple(map(_hashable, item)) if isinstance(item, (tuple, list)) else item
-
-
 @functools.lru_cache(maxsize=1024)
 def _key(definition: Definition, described: tuple[Any, ...], gpu: target.Target, settings: object) -> Key | None:
     with untraced(), contextlib.suppress(RuntimeError, ValueError):  # a made-up size may not suit the others
-        meta = {name: item.empty(torch.device("meta")) if isinstance(item, View) else item for name, item in described}
-        request = definition.bound_request(meta, gpu)
+        request = definition.imagined(dict(described), gpu)
         return None if request.is_empty else Key.of(request)
     return None
-
-
-@functools.cache
-def _register_lowerings() -> None:
-    from . import lowering  # which imports Inductor
-
-    lowering.register()

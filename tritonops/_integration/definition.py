@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.fused import parameters_of
+from .._core.fused import parameters_of, parse_activation
+from .._core.geometry import View
 from .._core.target import Target
 from .._runtime.planning import Arguments, Call, Request, Views, result_slot
 from .schema import FLOATS, SPELLINGS
@@ -20,6 +21,9 @@ Family = Literal[
     "row norms", "channel norms", "other norms", "pooling", "elementwise", "matrix products", "dense convolution",
     "depthwise convolution",
 ]  # fmt: skip
+
+
+REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError)  # by which an op refuses its arguments
 
 
 class Sharding(NamedTuple):
@@ -43,6 +47,9 @@ class Facts:
     settings: Callable[[], Hashable] | None = None  # reads the global state that the lowering depends on
     by_rows: bool = False  # it normalizes the last dims, and its result is contiguous
     pooled_dims: int = 0  # how many of the last dims its windows lie along
+    is_layer: bool = False  # a product with a weight, which torch leaves to cuBLAS or cuDNN
+    statistic: Literal["variance", "response"] | None = None  # of a norm that centres, or that compares its channels
+    planar_in_torch: bool = False  # on a GPU, torch's result is contiguous even for channels-last input
     costly_in_torch: bool = False  # torch makes several launches for it, which cost the host more than ours at any size
 
 
@@ -99,9 +106,8 @@ class Definition:
         self.spellings = {p.name: SPELLINGS[p.annotation] for p in parameters}
         self.outputs = [Output("out" if "out" in self.names else None), *[Output()] * (facts.results - 1)]
         self.outputs += [output for name, output in _FURTHER.items() if name in self.names]
-        self._options = {
-            name: self.defaults.get(name) for name, spelling in self.spellings.items() if float not in spelling.types
-        }
+        options = (name for name, spelling in self.spellings.items() if float not in spelling.types)
+        self._options = {name: self.defaults.get(name) for name in options}
 
     @property
     def replaces(self) -> Callable[..., Any] | None:
@@ -140,7 +146,7 @@ class Definition:
         try:
             self._check_types_and_devices(arguments)
             return self._directed(self.body(**{name: arguments[name] for name in self.names}), arguments)
-        except (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
+        except REFUSALS as error:
             if type(error).__module__ == "builtins":
                 error.args = (f"{self.name}: {error}",)
             raise
@@ -154,6 +160,12 @@ class Definition:
     def bound_request(self, arguments: Arguments, target: Target | None = None, views: Views | None = None) -> Request:
         return Request(self.name, arguments, self._options, self.validate(arguments), target, views)
 
+    def imagined(self, arguments: Arguments, target: Target) -> Request:
+        """A call that has a `View` in each tensor's place."""
+        views = {name: replace(view, slot=name) for name, view in arguments.items() if isinstance(view, View)}
+        tensors = {name: view.empty(torch.device("meta")) for name, view in views.items()}
+        return self.bound_request(arguments | tensors, target, views)
+
     def _check_types_and_devices(self, arguments: Arguments) -> None:
         first = self.names[0]
         for name, spelling in self.spellings.items():
@@ -161,6 +173,8 @@ class Definition:
             if not isinstance(value, spelling.types):
                 shown = "a tensor" if isinstance(value, Tensor) else repr(value)
                 raise TypeError(f"{name} must be {spelling.expected}, got {shown}")
+            if spelling is SPELLINGS["Activation"]:
+                parse_activation(arguments[name], name)
             if not isinstance(value, Tensor):
                 continue
             if value.layout != torch.strided or value.is_nested:
@@ -201,4 +215,5 @@ def _parameters(body: Callable[..., Call]) -> Iterator[inspect.Parameter]:
         if parameter.kind != parameter.VAR_KEYWORD:
             yield parameter
             continue
-        yield from parameters_of(body.__globals__[parameter.annotation.removeprefix("Unpack[").removesuffix("]")])
+        names = getattr(body, "func", body).__globals__  # a pool's is a partial function, with its rank
+        yield from parameters_of(names[parameter.annotation.removeprefix("Unpack[").removesuffix("]")])

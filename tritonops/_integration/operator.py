@@ -28,8 +28,8 @@ from .._compat.dispatch import (
 )
 from .._core import target
 from .._core.geometry import VECTOR_BYTES
-from .._runtime.invariance import is_batch_invariant
-from .._runtime.observers import listeners, open_blocks, unobserved
+from .._core.scopes import is_batch_invariant, scoped
+from .._runtime.observers import listeners, observers, open_blocks
 from .._runtime.planning import Arguments, Call, Runner, plans
 from . import sharding
 from .definition import Definition, Facts
@@ -59,6 +59,11 @@ def operator(facts: Facts) -> Callable[[Callable[P, Call]], Callable[P, Any]]:
 
 def facts_of(op: str) -> Facts:
     return OPERATORS[op].definition.facts
+
+
+def ops_with(is_wanted: Callable[[Facts], object]) -> tuple[str, ...]:
+    """Of those that are defined so far."""
+    return tuple(op for op in OPERATORS if is_wanted(facts_of(op)))
 
 
 class Operator:
@@ -163,10 +168,8 @@ class Operator:
         definition = self.definition
         if isinstance(mode, Dispatched):
             kwargs = mode.decode(args)
-            # In the order of the fields, and so of `tensors`.
-            given = {
-                name: None for output in definition.outputs for name in (output.into, output.given) if name
-            } | kwargs
+            leading = (name for output in definition.outputs for name in (output.into, output.given) if name)
+            given = dict.fromkeys(leading) | kwargs  # in the order of the fields, and so of `tensors`
         else:
             given = dict(zip(definition.positional, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
@@ -195,10 +198,9 @@ class Operator:
         runner = _cached(key)
         if runner is None:
             runner = request.runner(order=list(given))
-            cast = {
-                i: request.given[name].dtype for i, name in enumerate(given) if request.tensors[name] is not given[name]
-            }
-            runner = _casting(runner, cast) if cast else runner
+            converted = {i: name for i, name in enumerate(given) if request.tensors[name] is not given[name]}
+            if converted:
+                runner = _casting(runner, {i: request.given[name].dtype for i, name in converted.items()})
             plans.add(key, runner)
         return runner(tensors, addresses)
 
@@ -221,7 +223,7 @@ class Operator:
         op = functools.partial(traced, op=self.custom_op) if traced else self.custom_op
         # torch.jit.trace hides itself from the op that it records, so observers are shut out here.
         if torch.jit.is_tracing():
-            with unobserved():
+            with scoped(observers, None):
                 return op(arguments)
         return op(arguments)
 

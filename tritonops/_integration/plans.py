@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._runtime.invariance import batch_invariant
+from .._core.scopes import batch_invariant
 from .._runtime.planning import Arguments
 from .operator import OPERATORS, Operator
 

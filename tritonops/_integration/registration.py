@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .._compat.dispatch import any_requires_grad, is_next_the_device, without_autocast
-from .._runtime.planning import Arguments
+from .._runtime.planning import Arguments, as_returned
 from .definition import Definition
 from .schema import SPELLINGS
 
@@ -101,7 +101,7 @@ class CustomOp:
             if output.is_returned(arguments):
                 own = output.destination(arguments) or output.stand_in(arguments)
                 results.append(arguments[own] if own else made.pop(0))
-        return tuple(results) if len(results) > 1 else results[0]
+        return as_returned(results)
 
     def arguments(self, overload: Any, fields: Sequence[Any]) -> Arguments:
         """The inverse of `overload`."""
@@ -155,7 +155,7 @@ class CustomOp:
                 for slot, (shape, strides, dtype) in zip(call.slots, call.results, strict=True)
                 if slot not in written
             ]
-            return tuple(made) if len(made) > 1 else made[0] if made else None
+            return as_returned(made)
 
         def autocast(*fields: Any) -> Any:
             arguments = self._decode(ways, fields)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.activation import parse_activation
+from .._core.fused import parse_activation
 
 Shape = Sequence[int]
 Ints = int | Sequence[int]

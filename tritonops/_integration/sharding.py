@@ -13,6 +13,7 @@ import torch
 
 from .._compat.dispatch import schema_of
 from .._compat.dtensor import register_sharding
+from .._core.geometry import cdiv
 from .definition import Sharding
 from .registration import CustomOp
 
@@ -54,13 +55,9 @@ def _placements(op: CustomOp, sharding: Sharding, overload: Any, *fields: Any) -
         return Shard(own) if own >= 0 and field.shape[own] == shape[dim] else Replicate()
 
     for dim in sorted(set(range(len(shape))) - spanned):
-        if sharding.needs_channels and dim + 1 in spanned and any(_starves(shape[dim], n) for n in input.mesh.shape):
+        leaves_a_rank_empty = (cdiv(shape[dim], n) * (n - 1) >= shape[dim] for n in input.mesh.shape)
+        if sharding.needs_channels and dim + 1 in spanned and any(leaves_a_rank_empty):
             continue
         dropped = 0 if arguments.get("keepdim", True) else sum(d < dim for d in spanned)
         inputs = [placement(known.name, field, dim) for known, field in zip(schema.arguments, fields, strict=False)]
         yield [Shard(dim - dropped)] * len(schema.returns), inputs
-
-
-def _starves(size: int, ranks: int) -> bool:
-    """Whether sharding leaves a rank with nothing."""
-    return -(-size // ranks) * (ranks - 1) >= size

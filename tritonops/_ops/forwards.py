@@ -13,7 +13,7 @@ from .._compat.modules import attribute, check_rank, unbatched_rank
 from .._integration.definition import Definition
 from .._integration.operator import OPERATORS
 from .layers import products  # noqa: F401  # importing these defines the ops that modules call
-from .norm import lrn, norms, response, tracked  # noqa: F401
+from .norm import norms, response, tracked  # noqa: F401
 from .pool import adaptive, sliding, unpooling  # noqa: F401
 
 TENSORS = ("running_mean", "running_var", "weight", "bias")  # all that torch's modules hand to an op

@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._compat.dispatch import in_functorch_transform, is_jit_tracing
 from .._compat.modules import attribute, is_parametrized
-from .._ops.checks import FLOATS, surely
+from .._integration.schema import FLOATS
+from .._ops.checks import surely
 from . import layouts
 from .fallback import RECORDING, needs_derivatives
 from .proof.premises import Premises

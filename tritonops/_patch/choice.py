@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .._integration.operator import OPERATORS
+from .._integration.operator import OPERATORS, facts_of
 from .._ops.forwards import FORWARDS, SWITCHES, TENSORS
 from . import probe, sentences
 from .proof import code
@@ -15,7 +15,7 @@ from .proof.premises import Unverified
 from .recipes import Recipe, Stock, Variant
 from .sentences import Sentences
 
-LAYERS = (nn.Linear, nn.Conv2d)
+LAYERS = tuple(base for base, (op, _) in FORWARDS.items() if facts_of(op).is_layer)
 POOL_NAME = re.compile(r"Pool(?!er)")
 # With `forward`, the methods by which a subclass can change what torch's modules compute.
 _METHODS = ("forward", "_apply_instance_norm", "_handle_no_batch_input", "_conv_forward")

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
-from .._core.geometry import channels_last_order, suggests_channels_last
+from .._core.geometry import CHANNELS_LAST, channels_last_order, suggests_channels_last
 from .._ops.checks import surely
 
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Where a batch norm's result lies then depends on whether torch picks cuDNN.
 PERMUTED = "the strides of torch's own result cannot be foreseen for a permuted input"
 
@@ -32,7 +31,7 @@ def dense_order(x: Tensor) -> tuple[int, ...] | None:
     """Of the memory format in which it is dense, if any."""
     if x.is_contiguous():
         return tuple(range(x.dim()))
-    is_channels_last = x.dim() in _FORMATS and x.is_contiguous(memory_format=_FORMATS[x.dim()])
+    is_channels_last = x.dim() in CHANNELS_LAST and x.is_contiguous(memory_format=CHANNELS_LAST[x.dim()])
     return channels_last_order(x.dim()) if is_channels_last else None
 
 
@@ -70,9 +69,7 @@ def is_row_major(x: Tensor) -> bool:
 
 def is_permuted(x: Tensor) -> bool:
     """Neither of torch's two memory formats, nor a slice of one."""
-    if x.is_contiguous() or (x.dim() in _FORMATS and x.is_contiguous(memory_format=_FORMATS[x.dim()])):
-        return False
-    return not _lies_in(x, range(x.dim())) and not (x.dim() in _FORMATS and _lies_channels_last(x))
+    return dense_order(x) is None and not is_row_major(x) and not (x.dim() in CHANNELS_LAST and _lies_channels_last(x))
 
 
 def contiguous(y: Tensor, x: Tensor) -> Tensor:
@@ -81,14 +78,14 @@ def contiguous(y: Tensor, x: Tensor) -> Tensor:
 
 
 def channels_last(y: Tensor, x: Tensor) -> Tensor:
-    if y.dim() in _FORMATS:
-        return y.contiguous(memory_format=_FORMATS[y.dim()])
+    if y.dim() in CHANNELS_LAST:
+        return y.contiguous(memory_format=CHANNELS_LAST[y.dim()])
     return y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def memory_format(y: Tensor, x: Tensor) -> Tensor:
     """Channels-last if the input is: the rule of most of torch's kernels."""
-    if x.is_contiguous() or x.dim() not in _FORMATS:
+    if x.is_contiguous() or x.dim() not in CHANNELS_LAST:
         return y.contiguous()
     return channels_last(y, x) if suggests_channels_last(x.shape, x.stride()) else y.contiguous()
 
@@ -120,8 +117,8 @@ def in_order(y: Tensor, x: Tensor, order: tuple[int, ...]) -> Tensor:
     """Dense, with dims from outermost to innermost in `order`. It copies only if `y` lies otherwise."""
     if order == tuple(range(y.dim())):
         return y.contiguous()
-    if y.dim() in _FORMATS and order == channels_last_order(y.dim()):
-        return y.contiguous(memory_format=_FORMATS[y.dim()])
+    if y.dim() in CHANNELS_LAST and order == channels_last_order(y.dim()):
+        return channels_last(y, x)
     if order == memory_order(x) and all(surely(stride > 0) for stride in x.stride()):
         return elementwise(y, x)
     return y.permute(order).contiguous().permute([order.index(d) for d in range(y.dim())])

@@ -157,9 +157,8 @@ class _Probe:
 
     def _formulas(self, eps: str | float) -> list[Formula]:
         if self.gate is not None:
-            return [
-                Formula("gated_rms_norm", -1, self.weight, None, eps, gating=each) for each in self._gatings(self.gate)
-            ]
+            gatings = self._gatings(self.gate)
+            return [Formula("gated_rms_norm", -1, self.weight, None, eps, gating=each) for each in gatings]
         kinds = [("layer_norm", 0.0), ("rms_norm", 0.0), ("global_response_norm", 0.0)]
         kinds += [("rms_norm", 1.0)] * (self.weight is not None)
         choices = [(op, axis, offset) for op, offset in kinds for axis in (-1, 1)]

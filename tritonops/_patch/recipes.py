@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._compat.modules import attribute
-from .._core.activation import Activation
+from .._core.fused import Activation
 from .._core.geometry import channels_last_order
-from .._integration.operator import facts_of
+from .._integration.operator import facts_of, ops_with
 from .._ops.forwards import FORWARDS, Find
 from . import layouts, tails
 from .formulas import Formula, Gating
@@ -28,7 +28,7 @@ from .proof.signature import constant, described
 __all__ = ["Formula", "Gating", "Recipe", "Run", "Stock", "Variant"]  # stored pickles look for the first two here
 
 _FORWARDS = dict(FORWARDS.values())
-_MAY_STAY_CHANNELS_LAST = ("group_norm", "instance_norm")
+_MAY_STAY_CHANNELS_LAST = ops_with(lambda facts: facts.planar_in_torch)
 _DEPENDS_ON_DATA = "a size that depends on data leaves the layout of its result open"
 
 

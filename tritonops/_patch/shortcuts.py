@@ -17,11 +17,11 @@ from torch.nn import Parameter
 
 from .._compat.dispatch import any_autocast_enabled, any_requires_grad
 from .._compat.modules import attribute, is_parametrized
+from .._core.bounded import remember
+from .._core.scopes import is_batch_invariant
 from .._integration.operator import OPERATORS
 from .._ops.forwards import Find, kernel
-from .._runtime.invariance import is_batch_invariant
 from . import tails
-from .bounded import remember
 from .recipes import Recipe, Run, Variant
 
 _LIMIT = 128  # for each module
@@ -122,9 +122,8 @@ def _launcher(call: _OpCall, tensors: Sequence[Tensor], result: Any) -> Callable
         return None
     if len(places) < len(sources) or not all(each.data_ptr() in places for each in given):
         return None
-    if _addresses(result) != _addresses(call.result) or (
-        type(result) is tuple and any(map(_view, result, call.result))
-    ):
+    is_reshaped_pair = type(result) is tuple and any(map(_view, result, call.result))
+    if _addresses(result) != _addresses(call.result) or is_reshaped_pair:
         return None
     # A list among the arguments is the module's own, and may be changed later.
     bound = op.bound([each if isinstance(each, Tensor) else copy.deepcopy(each) for each in call.args], call.kwargs)

@@ -23,8 +23,9 @@ from .._compat.dispatch import (
     is_function_mode_enabled,
     is_jit_tracing,
 )
+from .._core.scopes import is_batch_invariant
+from .._integration.definition import REFUSALS
 from .._ops.forwards import kernel, own_copy
-from .._runtime.invariance import is_batch_invariant
 from .._runtime.planning import plans
 from . import calls
 from .choice import Chooser
@@ -37,7 +38,6 @@ from .shortcuts import Shortcuts
 
 _ATTRIBUTE = "_tritonops"
 _NO_INPUT = object()  # it was passed by keyword, if at all
-_REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError)
 _for_loaded_modules = Chooser()
 
 
@@ -54,13 +54,8 @@ class Patch:
 
 def _is_intercepted() -> bool:
     """Whether a tracer, a mode or a transform sees an eager call."""
-    return bool(
-        dispatch_modes()
-        or is_function_mode_enabled()
-        or is_jit_tracing()
-        or in_functorch_transform()
-        or has_dual_level()
-    )
+    is_traced = dispatch_modes() or is_function_mode_enabled() or is_jit_tracing()
+    return bool(is_traced or in_functorch_transform() or has_dual_level())
 
 
 def _checked_call(
@@ -77,7 +72,7 @@ def _checked_call(
                 return run(kernel, module, *inputs, **keywords)
             patch.shortcuts = patch.shortcuts or Shortcuts(recipe)
             return patch.shortcuts.add(module, inputs, run)
-        except _REFUSALS as error:
+        except REFUSALS as error:
             # An op's checks name the op, and come before it writes anything. A kernel's failure is not hidden.
             if not str(error).startswith(f"{recipe.op}: "):
                 raise

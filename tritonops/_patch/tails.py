@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.modules import has_forward_hooks, submodule
-from .._core.activation import Activation
+from .._core.fused import Activation
 from .proof.code import has_own_forward, premises_of
 from .proof.premises import Premises, Unverified
 

@@ -16,11 +16,10 @@ _BYTES_PER_ELEMENT = 4  # read and written in half precision
 ELEMENTS = round(_HOST_SECONDS * _BYTES_PER_SECOND / _BYTES_PER_ELEMENT)
 
 _COSTLY_CALLS = 4  # a forward that spells its norm out in as many calls costs the host more than ours at any size
-# `layers=True` asks for these by name, and the size of an input says little about their time.
-_LAYERS = ("linear", "conv2d")
 
 
 def threshold(recipe: Recipe) -> int:
     """In elements of the input. It is 0 where the kernels take every size."""
-    is_spelled_out = isinstance(recipe, Variant) and recipe.calls >= _COSTLY_CALLS
-    return 0 if is_spelled_out or facts_of(recipe.op).costly_in_torch or recipe.op in _LAYERS else ELEMENTS
+    facts, is_spelled_out = facts_of(recipe.op), isinstance(recipe, Variant) and recipe.calls >= _COSTLY_CALLS
+    # `layers=True` asks for layers by name, and the size of an input says little about their time.
+    return 0 if is_spelled_out or facts.costly_in_torch or facts.is_layer else ELEMENTS

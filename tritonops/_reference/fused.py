@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.activation import Activation, parse_activation
-from .._core.fused import PROLOGUE
+from .._core.fused import PROLOGUE, Activation, parse_activation
 
 _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
     None: lambda x: x,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.activation import Activation
+from .._core.fused import Activation
 from .fused import activate, affine
 
 
@@ -38,10 +38,10 @@ def layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Ten
     return affine(F.layer_norm(x, shape, eps=eps), weight, bias)
 
 
-def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
-    return affine(
-        F.rms_norm(x, list(shape), eps=eps), None if weight is None else weight.to(x.dtype) + weight_offset, None
-    )
+def rms_norm(x: Tensor, dims: int, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
+    """Over so many of the last dims."""
+    y = F.rms_norm(x, list(x.shape[-dims:]), eps=eps)
+    return y if weight is None else y * (weight.to(x.dtype) + weight_offset)
 
 
 def gated_rms_norm(

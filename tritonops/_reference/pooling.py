@@ -10,16 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.fakes import is_fake
-from .._core.symbolic import known
+from .._compat.graphs import is_fake
+from .._core.symbolic import is_symbolic, known
 from .._core.windows import Counted, Windows
 
 _MOST_TAPS = 1 << 20  # held at once, unless one window over all planes has more
-
-
-def is_symbolic(sizes: Sequence[int]) -> bool:
-    """Only a trace runs this module on sizes that are free to change."""
-    return any(isinstance(n, torch.SymInt) for n in sizes)
 
 
 class _Group(NamedTuple):
@@ -48,7 +43,7 @@ def _tabled(windows: Windows, output: Tensor, taps: int) -> _Group:
 
 
 def _groups(windows: Windows, x: Tensor) -> Iterator[_Group]:
-    if is_symbolic(x.shape):  # a branch or a loop on a size would fix it in the exported model
+    if is_symbolic(*x.shape):  # a branch or a loop on a size would fix it in the exported model
         yield _tabled(windows, torch.arange(windows.count, device=x.device), windows.kernel)
         return
     windows = windows.clipped()

@@ -9,15 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.quantized import (
-    E4M3,
-    FLOAT4,
-    SWIZZLE_BLOCKS,
-    SWIZZLE_ROWS,
-    TOPS,
-    Format,
-    swizzled_sizes,
-)
+from .._core.quantized import E4M3, FLOAT4, SWIZZLE_BLOCKS, SWIZZLE_ROWS, TOPS, Format, swizzled_sizes
 
 _FLOAT4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by code; the fourth bit is the sign
 

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.fakes import is_fake
-from .._compat.graphs import assert_in_graph
+from .._compat.graphs import assert_in_graph, is_fake
 
 _BAD_OFFSETS = "sequence_pool: offsets must not fall, nor lie outside the input"
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .._core.geometry import View
+from .._core.geometry import View, same_walk
 
 _SEARCH_LIMIT = 100_000  # steps of the exact test, which is NP-complete; real layouts take a handful
 _NOT_NULL = 4096  # added to addresses, since NumPy refuses 0, which an offset may be
@@ -26,7 +26,7 @@ class OverlapGuard:
         # By a destination and an operand that can be one tensor: the operands of which it must then be one.
         self._twins: dict[tuple[int, int], list[int]] = {}
         for i in targets:
-            twins = [j for j, view in enumerate(views) if view.slot in in_place and _same_walk(view, views[i])]
+            twins = [j for j, view in enumerate(views) if view.slot in in_place and _are_alike(view, views[i])]
             self._twins |= {(i, j): [k for k in twins if slots[k] in MAY_BE.get(slots[i], ())] for j in twins}
         for i in targets:
             if _repeats_elements(views[i]):
@@ -46,10 +46,8 @@ class OverlapGuard:
                 raise RuntimeError(f"{self._views[i].slot} is written, but shares memory with {self._views[j].slot}")
 
 
-def _same_walk(a: View, b: View) -> bool:
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and all(
-        n == 1 or p == q for n, p, q in zip(a.shape, a.strides, b.strides, strict=True)
-    )
+def _are_alike(a: View, b: View) -> bool:
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and same_walk(a.shape, a.strides, b.strides)
 
 
 def _repeats_elements(view: View) -> bool:

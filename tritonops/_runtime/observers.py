@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from .._core.scopes import scoped
 from .planning import Request
 
 
@@ -36,19 +37,9 @@ def listeners() -> Sequence[Observer]:
 @contextlib.contextmanager
 def observing(observe: Callable[[Request], None]) -> Iterator[Observer]:
     observer = Observer(observe)
-    token = observers.set((*(observers.get() or ()), observer))
-    open_blocks.append(observer)
-    try:
-        yield observer
-    finally:
-        open_blocks.remove(observer)
-        observers.reset(token)
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    token = observers.set(None)
-    try:
-        yield
-    finally:
-        observers.reset(token)
+    with scoped(observers, (*(observers.get() or ()), observer)):
+        open_blocks.append(observer)
+        try:
+            yield observer
+        finally:
+            open_blocks.remove(observer)

@@ -7,21 +7,22 @@ import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _configs
-from .._core.geometry import View
+from .._core.geometry import View, accumulator
 from .._core.schedule import Config, Problem, Schedule
+from .._core.scopes import is_batch_invariant
 from .._core.target import Target, target_of
 from .._reference.quantization import rounded
 from . import launch
 from .aliasing import OverlapGuard
-from .invariance import is_batch_invariant
 
+T = TypeVar("T")
 Arguments = dict[str, Any]
 Views = Mapping[str, View]
 # Takes a call's tensors and their addresses, and returns what the public function does.
@@ -36,6 +37,11 @@ class Result(NamedTuple):
 
 def result_slot(index: int) -> str:
     return f"result{index or ''}"
+
+
+def as_returned(results: Sequence[T]) -> T | tuple[T, ...] | None:
+    """None, one result or a tuple of them."""
+    return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,8 @@ class Request:
         else:
             program = launch.load(schedule, order, self.fresh, self.device)
         slots = [*order, *(view.slot for view in self.fresh)]
-        written, deliver = [order.index(name) for name in self.written], _picker(slots, self.returned)
+        written = [order.index(name) for name in self.written]
+        deliver = operator.itemgetter(*map(slots.index, self.returned)) if self.returned else lambda tensors: None
 
         def run(tensors: Sequence[Tensor], addresses: list[Any]) -> Any:
             guard(addresses)
@@ -138,14 +145,14 @@ class Request:
     def run_reference(self) -> Any:
         """With plain torch, in the layouts and dtypes that the kernels give."""
         self._guard(list(self.given))([tensor.data_ptr() for tensor in self.tensors.values()])
-        double = any(view.dtype == torch.float64 for view in (*self.given.values(), *self.results))
+        dtype = accumulator(*(view.dtype for view in (*self.given.values(), *self.results)))
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            values = self.call.reference(torch.float64 if double else torch.float32)
+            values = self.call.reference(dtype)
             slots = self.tensors | {view.slot: view.empty(self.device) for view in self.fresh}
             # Last first: `out` may be the input, which a later value may still be a view of.
             for view, value in reversed(list(zip(self.results, values, strict=True))):
                 slots[view.slot].copy_(rounded(value, view.dtype))
-        return _picker(list(slots), self.returned)(list(slots.values()))
+        return as_returned([slots[name] for name in self.returned])
 
     def _stand_in(self, schedule: Schedule) -> launch.Loaded | None:
         """What `warm_up` has loaded for this call, if its own kernels are not."""
@@ -154,11 +161,6 @@ class Request:
 
     def _guard(self, order: Sequence[str]) -> OverlapGuard:
         return OverlapGuard([self.given[name] for name in order], self.written, self.call.in_place)
-
-
-def _picker(slots: Sequence[str], wanted: Sequence[str]) -> Callable[[Sequence[Tensor]], Any]:
-    """Gives None, one tensor or a tuple."""
-    return operator.itemgetter(*map(slots.index, wanted)) if wanted else lambda tensors: None
 
 
 class PlanCache:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.quantized import E4M3, FLOAT4, Format, given_scale
-from .._core.takeover import torchs_own
+from .._core.scopes import torchs_own
 from .._reference.quantization import divisors, exact_scales, swizzled, unswizzled, widened
 from .._runtime.planning import Arguments, Request, plans
 
@@ -114,12 +115,8 @@ class Expected:
                 values, views = values[self._quantized.results :], views[self._quantized.results :]
                 self._rounding = max(tolerance(request.given["input"].dtype), tolerance(torch.float32))
             # In the results' own layouts, so that each comparison reads both sides in order.
-            self._wanted = [
-                torch.empty_strided(view.shape, view.strides, dtype=_wider(view.dtype), device=request.device).copy_(
-                    value
-                )
-                for view, value in zip(views, values, strict=True)
-            ]
+            wider = (replace(view, dtype=_wider(view.dtype)).empty(request.device) for view in views)
+            self._wanted = [tensor.copy_(value) for tensor, value in zip(wider, values, strict=True)]
         self._unit = 1.0
         if request.op in _SHRINKING and not request.is_empty:
             self._unit = float(self._wanted[0].abs().max().nan_to_num(1).clamp(_LEAST_UNIT, 1))

@@ -1,4 +1,4 @@
-"""`tritonops.tuning` and `tritonops.record`: blocks that watch the calls made inside them."""
+"""`tritonops.tuning`, `record` and `warm_up`: blocks that watch the calls made inside them."""
 
 from __future__ import annotations
 
@@ -30,13 +30,15 @@ from .workloads import Workload
 if TYPE_CHECKING:
     from .search import Tuner
 
-__all__ = ["record", "tuning"]
 
 _NO_CALLS = (
     "no tritonops call ran in the block's thread. A plain PyTorch model makes none until it has been through "
     'tritonops.patch(model) or torch.compile(model, backend="tritonops"), and both leave to torch what would not gain'
 )
 _MISSED = "missed calls that ran on another thread. Open the block on the thread that runs the model"
+
+
+_warm_up_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -87,6 +89,31 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         warnings.warn(f"tritonops.record() {complaint}", RuntimeWarning, 3)
 
 
+@contextlib.contextmanager
+def warm_up() -> Iterator[None]:
+    """Each eager call in this block, on any thread, also loads kernels for every other batch, length and image size.
+
+    No later call of that kind compiles: one whose own kernels are not loaded takes the best of those. The kind of a
+    call is its op, options, dtypes and layouts, and the model's sizes, such as a width. Tune before you warm up, since
+    new measurements undo it. A compiled graph needs none of this.
+    """
+    plans.warming.append(_warm)
+    plans.forget_runners()  # or a call that was made before would not be seen
+    try:
+        yield
+    finally:
+        plans.warming.pop()
+
+
+def _warm(request: Request) -> None:
+    from .covers import Covers  # with sympy, which an eager program can otherwise do without
+
+    with _warm_up_lock:
+        covers = plans.stand_ins if isinstance(plans.stand_ins, Covers) else Covers()
+        covers.add(request)
+        plans.stand_ins = covers
+
+
 def _storable(workloads: Iterable[Workload]) -> tuple[list[Workload], list[str]]:
     """Those that `load` will take again, and what there is to say about the others."""
     kept: list[Workload] = []
@@ -118,7 +145,8 @@ class _Session:
 
         on_gpu = _search.can_measure(request.device)
         self.on_gpu.add(on_gpu)
-        if not on_gpu or request.is_empty or _is_tracing() or _search.is_capturing(request.device):
+        is_tracing = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
+        if not on_gpu or request.is_empty or is_tracing or _search.is_capturing(request.device):
             return
         with self._lock:
             bucket = request.target.name, Key.of(request).bucket
@@ -150,10 +178,6 @@ def _tune(tuner: Tuner, request: Request) -> None:
         plans.clear()
     else:
         warnings.warn(f"tritonops could not tune {search.workload.name}: {search.failure}", RuntimeWarning, 2)
-
-
-def _is_tracing() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fx_tracing()
 
 
 def _numbered(workloads: Iterable[Workload]) -> Iterator[Workload]:

@@ -9,23 +9,24 @@ import os
 import pickle
 from collections.abc import Hashable
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any
 
 import triton.language as tl
 from triton.runtime import KernelInterface, driver
 
 from .._core.schedule import Launch
 from .._core.target import INTERPRETING, Target
+from .._kernels.common.epilogue import name_of_dtype
 from .._runtime.launch import compile_launch
 from .._testing.driver import StandInDriver
 from .._testing.machine_code import Code
-from .worker import Pool, Worker
+from .worker import Closing, Pool, Worker
 
 _MAX_JOBS = 16  # by default: each worker holds its own torch, and a container may see cores that it cannot use
 _TIMEOUT = 180  # seconds for one kernel
 
 
-class Compiler:
+class Compiler(Closing):
     """A pool of compiling processes. What they compile lands in Triton's disk cache, where this process finds it."""
 
     def __init__(self, jobs: int | None = None, launchers: bool = False) -> None:
@@ -53,12 +54,6 @@ class Compiler:
         self._pool.cancel()
         for worker in self._workers:
             worker.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _compile(worker: Worker, launch: Launch, target: Target, launcher: bool) -> Code:
@@ -88,7 +83,7 @@ class _LaunchPickler(pickle.Pickler):
         if isinstance(value, tl.constexpr):
             return tl.constexpr, (value.value,)
         if isinstance(value, tl.dtype):
-            return _named, (tl.__name__, next(name for name, known in vars(tl).items() if known is value))
+            return _named, (tl.__name__, name_of_dtype(value))
         return NotImplemented
 
 

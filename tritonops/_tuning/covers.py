@@ -17,7 +17,7 @@ from triton.compiler import CompiledKernel
 from .._compat.flat import Placement
 from .._compat.symbols import evaluator
 from .._compat.triton import compile_flat
-from .._core.geometry import View
+from .._core.geometry import View, same_walk
 from .._core.schedule import Schedule
 from .._inductor.graph_call import GraphCall
 from .._inductor.planning import Plan, for_graph
@@ -101,8 +101,11 @@ def _kind(request: Request) -> Hashable:
 
 def _fits(view: View, tensor: Placement, numbers: Sequence[int]) -> bool:
     shape, strides = numbers[: len(view.shape)], numbers[len(view.shape) :]
-    walks_alike = all(n == 1 or a == b for n, a, b in zip(shape, strides, view.strides, strict=True))
-    return shape == view.shape and walks_alike and not (tensor.is_aligned and view.misalignment)
+    return (
+        shape == view.shape
+        and same_walk(shape, strides, view.strides)
+        and not (tensor.is_aligned and view.misalignment)
+    )
 
 
 def _load_the_likeliest(call: GraphCall, request: Request) -> None:

@@ -56,15 +56,12 @@ class _Resizer:
         for name, shape in self._shapes.items():
             for dim, size in enumerate(shape):
                 taken = {place for group in groups for place in group}
-                others = [
-                    self._partners(other, (name, dim), taken, broadcasts) for other in self._shapes if other != name
-                ]
+                if (name, dim) in taken:
+                    continue
+                others = (self._partners(x, (name, dim), taken, broadcasts) for x in self._shapes if x != name)
                 trials = (((name, dim), *filter(None, partners)) for partners in itertools.product(*others))
-                if (name, dim) not in taken:
-                    fitting = (
-                        each for each in itertools.islice(trials, _MOST_TRIALS) if self._takes(each, size + _LONGER)
-                    )
-                    groups += itertools.islice(fitting, 1)
+                fitting = (each for each in itertools.islice(trials, _MOST_TRIALS) if self._takes(each, size + _LONGER))
+                groups += itertools.islice(fitting, 1)
         return tuple(groups)
 
     def symbolic(self, groups: Sequence[Sequence[Place]]) -> GraphCall:
@@ -77,9 +74,8 @@ class _Resizer:
 
         with symbols.fake_tensors():
             sizes = [new(self._shapes[name][dim]) for (name, dim), *_ in groups]
-            arguments = self._resized(
-                {place: size for group, size in zip(groups, sizes, strict=True) for place in group}
-            )
+            places = {place: size for group, size in zip(groups, sizes, strict=True) for place in group}
+            arguments = self._resized(places)
         for name, view in self._request.given.items():
             shape = [expression_of(n) if isinstance(n, torch.SymInt) else n for n in arguments[name].shape]
             strides = _strides(view, shape, lambda example: expression_of(new(example)))
@@ -101,7 +97,7 @@ class _Resizer:
     def _takes(self, group: Sequence[Place], size: int) -> bool:
         with contextlib.suppress(RuntimeError, ValueError):
             longer = self._definition.bound_request(self._resized(dict.fromkeys(group, size)), self._request.target)
-            return longer.problem.sizes().fixed == self._request.problem.sizes().fixed
+            return longer.problem.sizes.fixed == self._request.problem.sizes.fixed
         return False
 
     def _resized(self, sizes: Mapping[Place, Any]) -> Arguments:

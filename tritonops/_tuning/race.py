@@ -75,7 +75,7 @@ def race(
     `seconds`, it times the candidates that it has got to.
     """
     deadline = time.monotonic() + seconds
-    with torch.cuda.device(device if device.type == "cuda" else -1), contextlib.suppress(_ContextLost):
+    with launch.on(device), contextlib.suppress(_ContextLost):
         request = workload.request(device, target)
         stopwatch = stopwatch_type(device, request.bytes_moved())
         track = _Track(request, stopwatch)
@@ -115,9 +115,8 @@ class _Track:
         """What takes samples of the candidate's time, if it is right and would not slow eager calls down."""
         schedule = self._request.schedule(candidate.config)
         scratch = {view.slot: view.empty(self._request.device) for view, _ in schedule.scratch}
-        program = launch.load(
-            replace(schedule, scratch=[], scratch_bytes=0), [*self._slots, *scratch], [], self._request.device
-        )
+        without_arena = replace(schedule, scratch=[], scratch_bytes=0)
+        program = launch.load(without_arena, [*self._slots, *scratch], [], self._request.device)
 
         def run(tensors: Sequence[Tensor]) -> None:
             operands = [*tensors, *scratch.values()]

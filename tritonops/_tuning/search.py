@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -21,12 +21,13 @@ import triton
 from .._configs.keys import Key
 from .._configs.table import Entry
 from .._core.target import INTERPRETING, Target
+from .._runtime.launch import on
 from .._runtime.planning import Request
 from .._testing.machine_code import Code
 from .compiler import Compiler
 from .race import Candidate, Verdict, race, release
 from .timing import Stopwatch, Timing
-from .worker import Worker, WorkerError, describe
+from .worker import Closing, Worker, WorkerError, describe
 from .workloads import Workload
 
 T = TypeVar("T")
@@ -42,10 +43,8 @@ def can_measure(device: torch.device) -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    with on(device):
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -110,7 +109,7 @@ class Search:
         self.failure = f"no candidate is usable; the heuristic's: {first.verdict} ({first.reason})"
 
 
-class Tuner:
+class Tuner(Closing):
     """Holds the processes that searches share."""
 
     def __init__(self, jobs: int | None = None, measuring: bool = True) -> None:
@@ -191,12 +190,6 @@ class Tuner:
     def close(self) -> None:
         self._compiler.close()
         self._worker.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _tf32_switches() -> list[Any]:

@@ -20,6 +20,7 @@ from .._configs import store
 from .._configs.table import Entry
 from .._core.report import Times
 from .._core.target import target_of
+from .._runtime import launch
 from .._runtime.observers import observing
 from .._runtime.planning import Request, plans
 from .timing import Stopwatch, Timing
@@ -42,8 +43,11 @@ class Program(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph) -> Program:
+        def on_any_gpu(item: Any) -> Any:
+            return torch.device(item.type) if isinstance(item, torch.device) else item
+
         for node in graph.nodes:  # a site is the same on each GPU of a machine
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), _on_any_gpu)
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), on_any_gpu)
         code = graph.python_code("self")
         return cls(code.src, {name: item for name, item in code.globals.items() if name not in _usual_globals()})
 
@@ -59,6 +63,9 @@ class Site(NamedTuple):
     sizes: list[list[Any]]  # the arguments, as specs or numbers: of the first call, then of a small and a large one
     varying: list[list[int]]  # the dims of each argument that change
     autocast: torch.dtype | None
+
+    def under_autocast(self) -> torch.autocast:
+        return torch.autocast("cuda", self.autocast, enabled=self.autocast is not None)
 
 
 class Heat(NamedTuple):
@@ -91,7 +98,7 @@ def calls_of(site: Site, device: torch.device) -> list[Workload]:
     def note(request: Request) -> None:
         seen.extend([] if request.is_empty else [Workload.of(request)])
 
-    with _device(device), _autocast(site), observing(note):
+    with launch.on(device), site.under_autocast(), observing(note):
         site.ours.load()(*_arguments(site, site.sizes[0], device))
     return seen
 
@@ -103,7 +110,7 @@ def heats_of(
 ) -> list[Heat]:  # fmt: skip
     """With these tuned entries, which are not stored yet."""
     plans.clear()
-    with _device(device), _autocast(site), store.trying(target_of(device).name, entries):
+    with launch.on(device), site.under_autocast(), store.trying(target_of(device).name, entries):
         rivals = compiled(site, options)
         for specs in site.sizes[:-1]:  # a number among the arguments becomes dynamic only once it has changed
             for rival in rivals:
@@ -167,18 +174,6 @@ def wait_for(operand: Tensor, result: Tensor) -> None:
 _library = torch.library.Library("tritonops_sites", "DEF")
 _library.define("wait_for(Tensor(a!) operand, Tensor result) -> ()")
 _library.impl("wait_for", lambda operand, result: None, "CompositeExplicitAutograd")
-
-
-def _device(device: torch.device) -> torch.cuda.device:
-    return torch.cuda.device(device if device.type == "cuda" else -1)
-
-
-def _autocast(site: Site) -> torch.autocast:
-    return torch.autocast("cuda", site.autocast, enabled=site.autocast is not None)
-
-
-def _on_any_gpu(item: Any) -> Any:
-    return torch.device(item.type) if isinstance(item, torch.device) else item
 
 
 @functools.cache

@@ -29,7 +29,19 @@ class WorkerError(RuntimeError):
     """The function raised an exception, or its process ended."""
 
 
-class Worker:
+class Closing:
+    """A `with` block ends in `close`."""
+
+    close: Callable[..., None]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Worker(Closing):
     """Runs calls one at a time in a child, which starts when it is needed and again after it has died."""
 
     def __init__(self, environment: Mapping[str, str] | None = None, niceness: int = 0) -> None:
@@ -77,12 +89,6 @@ class Worker:
             self._child.kill()
             with self._calling:
                 self._child.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class Pool(Generic[Helper]):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.files import cause, is_text, json_lines, read_json, shown, write_atomically
+from .._core.files import cause, is_text, json_lines, read_json, require, shown, write_atomically
 from .._core.geometry import View, channels_last_order, dense_strides
 from .._core.quantized import E4M3, FLOAT4, TOPS
 from .._core.target import Target
@@ -204,27 +204,29 @@ def save(path: Path | str, workloads: Iterable[Workload]) -> None:
 
 def parse(case: Any) -> Workload:
     """One case of a file, checked as far as the op itself checks a call."""
-    name = _name(case, 1)
+    which = ""
     try:
+        which = f"case {_name(case, 1)!r}: "
         _require_fields("", case, required=("name", "op", "input"), optional=("model", "args"))
         op, model, args = case["op"], case.get("model", ""), case.get("args", {})
-        _require(isinstance(op, str) and op in OPERATORS, "op", "the name of a tritonops op", op)
-        _require(model == "" or is_text(model), "model", "printable text of at most 200 characters", model)
+        require(isinstance(op, str) and op in OPERATORS, "op", "the name of a tritonops op", op)
+        require(model == "" or is_text(model), "model", "printable text of at most 200 characters", model)
         definition = OPERATORS[op].definition
         others = definition.names[1:]
         _require_fields("args", args, [field for field in others if field not in definition.defaults], others)
         input = _tensor("input", case["input"], None)
-        workload = Workload(name, op, input, {k: _argument(k, v, input.dtype) for k, v in args.items()}, model)
+        args = {name: _argument(name, value, input.dtype) for name, value in args.items()}
+        workload = Workload(case["name"], op, input, args, model)
         workload.request()
     except (TypeError, ValueError, LookupError, RuntimeError, ArithmeticError) as error:
-        raise WorkloadError(f"case {name!r}: {error}") from None
+        raise WorkloadError(f"{which}{error}") from None
     return workload
 
 
 def _name(case: Any, number: int) -> str:
-    _require(isinstance(case, dict), f"case {number}", "an object", case)
+    require(isinstance(case, dict), f"case {number}", "an object", case)
     name = case.get("name")
-    _require(is_text(name), f"case {number}: name", "printable text of 1 to 200 characters", name)
+    require(is_text(name), f"case {number}: name", "printable text of 1 to 200 characters", name)
     return str(name)
 
 
@@ -233,12 +235,8 @@ def _argument(name: str, value: Any, usual: torch.dtype) -> Any:
         return _tensor(f"args.{name}", value, torch.int64 if name == "indices" else usual)
     if name in _DTYPE_ARGUMENTS and value is not None:
         return _dtype(f"args.{name}", value)
-    _require(
-        _is_option(value),
-        f"args.{name}",
-        "a number other than NaN, a word, a short list of them or a list of pairs",
-        value,
-    )
+    expected = "a number other than NaN, a word, a short list of them or a list of pairs"
+    require(_is_option(value), f"args.{name}", expected, value)
     return _plain(value)
 
 
@@ -256,33 +254,33 @@ def _tensor(field: str, spec: Any, usual: torch.dtype | None) -> TensorSpec:
     dtype = usual if usual and "dtype" not in spec else _dtype(f"{field}.dtype", spec["dtype"])
     strides = _sizes(f"{field}.strides", spec["strides"]) if "strides" in spec else None
     if strides is not None:
-        _require(len(strides) == len(shape), f"{field}.strides", f"{len(shape)} numbers, as shape is", spec["strides"])
-        _require(layout is None, f"{field}.layout", "left out where strides are given", layout)
+        require(len(strides) == len(shape), f"{field}.strides", f"{len(shape)} numbers, as shape is", spec["strides"])
+        require(layout is None, f"{field}.layout", "left out where strides are given", layout)
     if layout is not None:
-        _require(layout == "channels_last", f"{field}.layout", '"channels_last"', layout)
-        _require(len(shape) >= 3, f"{field}.shape", "at least 3 sizes for channels_last", spec["shape"])
-    _require(type(offset) is int and 0 <= offset < 16, f"{field}.offset", "an integer from 0 to 15", offset)
+        require(layout == "channels_last", f"{field}.layout", '"channels_last"', layout)
+        require(len(shape) >= 3, f"{field}.shape", "at least 3 sizes for channels_last", spec["shape"])
+    require(type(offset) is int and 0 <= offset < 16, f"{field}.offset", "an integer from 0 to 15", offset)
     tensor = TensorSpec(shape, dtype, strides, layout is not None, offset)
     limit = "within the limit of 2^40 elements"
-    _require(math.prod(n or 1 for n in shape) <= MAX_ELEMENTS, f"{field}.shape", limit, spec["shape"])
+    require(math.prod(n or 1 for n in shape) <= MAX_ELEMENTS, f"{field}.shape", limit, spec["shape"])
     if strides:
-        _require(max(tensor.view.span, *strides) <= MAX_ELEMENTS, f"{field}.strides", limit, spec["strides"])
+        require(max(tensor.view.span, *strides) <= MAX_ELEMENTS, f"{field}.strides", limit, spec["strides"])
     return tensor
 
 
 def _sizes(field: str, value: Any) -> tuple[int, ...]:
     valid = isinstance(value, list) and len(value) <= MAX_RANK and all(type(n) is int and n >= 0 for n in value)
-    _require(valid, field, f"a list of at most {MAX_RANK} integers, none negative", value)
+    require(valid, field, f"a list of at most {MAX_RANK} integers, none negative", value)
     return tuple(value)
 
 
 def _dtype(field: str, value: Any) -> torch.dtype:
-    _require(isinstance(value, str) and value in DTYPES, field, f"one of {', '.join(DTYPES)}", value)
+    require(isinstance(value, str) and value in DTYPES, field, f"one of {', '.join(DTYPES)}", value)
     return DTYPES[value]
 
 
 def _require_fields(field: str, value: Any, required: Collection[str], optional: Collection[str]) -> None:
-    _require(isinstance(value, dict), field, "an object", value)
+    require(isinstance(value, dict), field, "an object", value)
     known = list(dict.fromkeys([*required, *optional]))
     for name in value:
         if name not in known:
@@ -290,11 +288,6 @@ def _require_fields(field: str, value: Any, required: Collection[str], optional:
     for name in required:
         if name not in value:
             raise WorkloadError(f"{field}.{name} is missing".removeprefix("."))
-
-
-def _require(condition: bool, field: str, expected: str, value: Any) -> None:
-    if not condition:
-        raise WorkloadError(f"{field} must be {expected}, got {shown(value)}")
 
 
 def _plain(value: Any) -> Any:

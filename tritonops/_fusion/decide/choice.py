@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
 from ..._core.report import Evidence
 from ..._core.target import target_of
 from ..graph import calls
-from ..graph.metadata import is_small, value
+from ..graph.derived import aten, derive, size
+from ..graph.metadata import Operand, is_float_tensor, same_shape, value
 from ..match.match import Match
 from . import products, rule
+from .layouts import traced_innermost
 from .neighbours import Neighbours
-from .outputs import as_returned
 
 Choices = Mapping[Node, Sequence[Match]]  # for each anchor its matches, the longest first
 Judge = Callable[[Sequence[Match]], Mapping[Match, Evidence]]
@@ -51,16 +52,12 @@ class Plan:
 
 def everything(choices: Choices) -> Plan:
     """The longest match of each anchor that repeats no pass. Those that take in another anchor have first choice."""
-    options = [match for matches in choices.values() for match in matches if not _repeats(match)]
+    options = [match for matches in choices.values() for match in matches if not match.repeats_a_pass]
     return Plan().take(sorted(options, key=lambda match: sum(member in choices for member in match.members) == 1))
 
 
-def _repeats(match: Match) -> bool:
-    return any(not is_small(member, match.input) for member in match.staying)
-
-
 def gains(choices: Choices, neighbours: Neighbours, judge: Judge) -> Plan:
-    choices = {anchor: [as_returned(match, neighbours) for match in matches] for anchor, matches in choices.items()}
+    choices = {anchor: [_as_output(match, neighbours) for match in matches] for anchor, matches in choices.items()}
     return _overruled(_by_rule(choices, neighbours), choices, judge)
 
 
@@ -89,7 +86,9 @@ def _in_memory(match: Match, neighbours: Neighbours) -> Iterable[Node]:
 
 def _overruled(ruled: Plan, choices: Choices, judge: Judge) -> Plan:
     """Wherever there are times. Of two winners that exclude each other, the greater gain counts."""
-    longest = {anchor: match for anchor, matches in choices.items() for match in matches[::-1] if not _repeats(match)}
+    longest = {
+        anchor: match for anchor, matches in choices.items() for match in matches[::-1] if not match.repeats_a_pass
+    }
     found = judge(list((longest | ruled.taken).values()))
     timed = {match: evidence.times for match, evidence in found.items() if evidence.times}
     plan = Plan(reasons=dict.fromkeys(ruled.taken, NEIGHBOURS) | ruled.reasons)
@@ -97,3 +96,27 @@ def _overruled(ruled: Plan, choices: Choices, judge: Judge) -> Plan:
     plan.reasons |= {match.anchor: NEIGHBOURS if times.wins else NOT_FASTER for match, times in timed.items()}
     plan.take(sorted((match for match in timed if timed[match].wins), key=lambda match: -timed[match].saved))
     return plan.take(match for match in ruled.taken.values() if match not in timed)
+
+
+@dataclass(frozen=True, eq=False)
+class Planar(Match):
+    def results(self, follows_autocast: bool = False) -> list[Operand]:
+        call = self.call(out_dtype=None)
+        written = replace(derive(aten.alias.default, self.arguments["out"]), after=(call,))
+        return [written, *[call] * len(self.extras)]
+
+
+def _as_output(match: Match, neighbours: Neighbours) -> Match:
+    """Has an op write a graph's output in the layout that the caller gets, where a copy would otherwise follow it.
+
+    torch's group and instance norm return a planar image for a channels-last one. A kernel that reads pixels can store
+    planes at almost no cost.
+    """
+    x, y = match.input, match.last
+    if type(match) is not Match or match.view or match.arguments.get("out", 0) is not None or not is_float_tensor(y):
+        return match
+    is_planar = traced_innermost(y) == value(y).dim() - 1 and all(user.op == "output" for user in y.users)
+    if not is_planar or not same_shape(x, y) or not neighbours.is_copied(match):
+        return match
+    out = derive(aten.new_empty.default, x, [size(x, d) for d in range(value(x).dim())], dtype=value(y).dtype)
+    return match.having(out=out).as_a(Planar)

@@ -11,15 +11,7 @@ from ..graph import calls
 from ..graph.calls import name_of
 from ..graph.derived import is_view, parts
 from ..graph.memory import Memory
-from ..graph.metadata import (
-    Operand,
-    example_numel,
-    example_sizes,
-    example_strides,
-    is_tensor,
-    unfit,
-    value,
-)
+from ..graph.metadata import Operand, example_numel, example_sizes, example_strides, is_tensor, unfit, value
 
 _CONTIGUOUS = (*calls.PRODUCTS, "layer_norm", "rms_norm")
 _RELAYING = ("pad", "contiguous")  # these lie as they were traced, unless they are images
@@ -47,9 +39,8 @@ def converts_convolutions(graph: Graph, inductor: Mapping[str, object]) -> bool:
     if not inductor.get("layout_optimization") or inductor.get("force_layout_optimization"):
         return bool(inductor.get("layout_optimization"))
     convolutions = [node for node in graph.nodes if name_of(node) in calls.CONVOLUTIONS and is_tensor(node)]
-    if sum(
-        _DECOMPOSED.get(calls.own_op(node) or name_of(node), 1) for node in graph.nodes
-    ) >= _NODES_PER_CONVOLUTION * len(convolutions):
+    nodes = sum(_DECOMPOSED.get(calls.own_op(node) or name_of(node), 1) for node in graph.nodes)
+    if nodes >= _NODES_PER_CONVOLUTION * len(convolutions):
         return False
     work = {True: 0, False: 0}
     for node in convolutions:

@@ -24,7 +24,7 @@ from ..._kernels.gemm.product import Product
 from ..._runtime.planning import Request
 from ..graph import calls
 from ..graph.derived import parts
-from ..graph.metadata import example_bytes, example_numel, example_sizes, example_strides, is_small, is_tensor, value
+from ..graph.metadata import example_bytes, example_numel, example_sizes, example_strides, is_tensor, value
 from ..match.match import Match
 from .neighbours import Neighbours
 
@@ -117,9 +117,7 @@ def by_rule(choices: Mapping[Node, Sequence[Match]], neighbours: Neighbours, tar
 
 def _suits(match: Match, neighbours: Neighbours) -> bool:
     """Whether it is in half precision and channels-last, and leaves no step to be done twice."""
-    if match.stream_dtype not in (torch.float16, torch.bfloat16):
-        return False
-    if any(not is_small(member, match.input) for member in match.staying):
+    if match.stream_dtype not in (torch.float16, torch.bfloat16) or match.repeats_a_pass:
         return False
     images = [x for x in (match.input, match.arguments["post_add"]) if x is not None]
     channels = 1 if match.op == "conv2d" else value(match.input).dim() - 1
@@ -138,12 +136,10 @@ def _request(match: Match, target: Target) -> Request:
         if not is_tensor(item):
             return item
         dtype = match.stream_dtype if item in (match.input, match.arguments["weight"]) else value(item).dtype
-        return torch.empty_strided(example_sizes(item), example_strides(item), dtype=dtype, device="meta")
+        return View("", dtype, tuple(example_sizes(item)), tuple(example_strides(item)))
 
     call, op = match.call(), OPERATORS[match.op]
-    arguments = op.custom_op.arguments(call.target, map_aggregate(call.args, example))
-    views = {name: View(name, x.dtype, (*x.shape,), x.stride()) for name, x in arguments.items() if torch.is_tensor(x)}
-    return op.definition.bound_request(arguments, target, views)
+    return op.definition.imagined(op.custom_op.arguments(call.target, map_aggregate(call.args, example)), target)
 
 
 def _our_time(match: Match, target: Target, rates: _Rates) -> _Time | None:

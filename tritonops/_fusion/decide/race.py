@@ -11,8 +11,7 @@ import torch
 
 from ... import _configs
 from ..._configs import store
-from ..._configs.table import Entry, TableError
-from ..._configs.verdicts import Stack, Verdict
+from ..._configs.table import Entry, Stack, TableError, Verdict
 from ..._core.report import Evidence
 from ..._core.target import target_of
 from ..._runtime.planning import plans

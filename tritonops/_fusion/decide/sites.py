@@ -27,7 +27,17 @@ from ..._tuning.workloads import TensorSpec
 from ..graph import calls
 from ..graph.derived import emit
 from ..graph.expansion import can_expand, in_torch
-from ..graph.metadata import Operand, constant, example_order, example_sizes, is_small, is_tensor, results, value
+from ..graph.metadata import (
+    Operand,
+    constant,
+    example_order,
+    example_sizes,
+    is_float_tensor,
+    is_small,
+    is_tensor,
+    results,
+    value,
+)
 from ..match.match import Match
 from .layouts import traced_innermost
 from .neighbours import Neighbours, repeated
@@ -42,9 +52,8 @@ class Cutter:
         self.depth: dict[Node, int] = {}  # the most library calls that lie in front of each step, one after another
         for node in neighbours.memory.position:
             before = max(map(self.depth.__getitem__, node.all_input_nodes), default=0)
-            self.depth[node] = before + (
-                bool(node.all_input_nodes and results(node)) and not neighbours.is_fusable(node)
-            )
+            is_call = bool(node.all_input_nodes and results(node)) and not neighbours.is_fusable(node)
+            self.depth[node] = before + is_call
         targets = (str(node.target) for node in self.depth)
         self.is_autocast = torch.is_autocast_enabled("cuda") or any("autocast" in target for target in targets)
 
@@ -63,9 +72,7 @@ class Cut:
         self._outputs = [x for x in self._steps if x in wanted and is_tensor(x) and not inside.issuperset(x.users)]
         self._arguments = [x for x in self._inputs if _expressions(value(x)) or is_tensor(x)]
         self._programs = self._program(ours=True), self._program(ours=False)
-        halves = (
-            value(x).dtype for x in self._inputs if is_tensor(x) and value(x).dtype in (torch.half, torch.bfloat16)
-        )
+        halves = (value(x).dtype for x in self._inputs if is_float_tensor(x) and value(x).dtype.itemsize == 2)
         self._autocast = next(halves, None) if cutter.is_autocast else None
 
     @functools.cached_property
@@ -80,10 +87,8 @@ class Cut:
         return f"{' + '.join(self._match.launches[0].steps)[-120:]} on {shape[:70]}"
 
     def site(self) -> Site:
-        varying = [
-            [d for d, n in enumerate(value(x).shape) if _expressions(n)] if is_tensor(x) else []
-            for x in self._arguments
-        ]
+        shapes = (value(x).shape if is_tensor(x) else () for x in self._arguments)
+        varying = [[d for d, n in enumerate(shape) if _expressions(n)] for shape in shapes]
         return Site(*self._programs, [*map(self._specs, self._sizes())], varying, self._autocast)
 
     def _behind(self) -> set[Node]:
@@ -119,9 +124,8 @@ class Cut:
 
     def _program(self, ours: bool) -> Program:
         match, graph, holder = self._match, Graph(), self._neighbours.holder
-        made: dict[Any, Any] = {
-            x: map_aggregate(value(x), example_of) for x in self._inputs if x not in self._arguments
-        }
+        constants = (x for x in self._inputs if x not in self._arguments)
+        made: dict[Any, Any] = {x: map_aggregate(value(x), example_of) for x in constants}
         made |= {x: graph.placeholder(f"argument{i}") for i, x in enumerate(self._arguments)}
         first = made[self._arguments[0]]
         written = {holder(x) for step in self._steps for x in self._neighbours.memory.effects[step].writes}
@@ -152,9 +156,8 @@ class Cut:
         convolutions = (user for user in output.users if calls.name_of(user) in calls.CONVOLUTIONS)
         if any(layouts.innermost(convolution) == 1 for convolution in convolutions):
             return 1
-        return (
-            traced_innermost(output) if any(user.op == "output" for user in output.users) else layouts.innermost(output)
-        )
+        is_returned = any(user.op == "output" for user in output.users)
+        return traced_innermost(output) if is_returned else layouts.innermost(output)
 
     @staticmethod
     def _order(tensor: Operand, innermost: int | None) -> list[int]:
@@ -164,9 +167,8 @@ class Cut:
         """Of the arguments, each in the layout that Inductor will have given it."""
 
         def size(n: Any) -> Any:
-            found = sympy.sympify(
-                sympy.sympify(expression_of(n)).xreplace(values) if _expressions(n) else example_of(n)
-            )
+            found = sympy.sympify(expression_of(n)).xreplace(values) if _expressions(n) else example_of(n)
+            found = sympy.sympify(found)
             return int(found) if found.is_Integer else found
 
         specs = []

@@ -17,8 +17,6 @@ from ..graph.metadata import example_bytes, example_numel, example_sizes, is_ten
 from ..match.match import Match
 from .neighbours import Neighbours, repeated
 
-_CENTRED = ("layer_norm", "channel_layer_norm", "group_norm", "instance_norm", "batch_norm")
-_RESPONSES = ("global_response_norm", "local_response_norm")
 _LARGE_IMAGE = 16 << 20  # bytes at which an image is judged whose size varies, whatever it is in the first call
 
 
@@ -26,7 +24,7 @@ class Traits:
     def __init__(self, match: Match, neighbours: Neighbours, stored: Collection[Node]) -> None:
         self.match, self.op, self._neighbours, self._stored = match, match.op, neighbours, stored
         x, facts = match.input, facts_of(match.op)
-        self.is_pool, self.by_rows = bool(facts.pooled_dims), facts.by_rows
+        self.is_pool, self.by_rows, self._statistic = bool(facts.pooled_dims), facts.by_rows, facts.statistic
         self.varies = has_free_symbols(value(x).shape)
         self._shape, self._innermost = example_sizes(x), neighbours.layouts.innermost(x)
         self._given: Any = map_aggregate(map_aggregate(match.arguments, value), example_of)
@@ -47,12 +45,12 @@ class Traits:
 
     @property
     def takes_a_variance(self) -> bool:
-        return self.op in _CENTRED and bool(self._spanned) and not self._given.get("uncentred")
+        return self._statistic == "variance" and bool(self._spanned) and not self._given.get("uncentred")
 
     @property
     def is_norm(self) -> bool:
         """With statistics of its own, and over whole dims."""
-        return bool(self._spanned) and not self.is_pool and self.op not in _RESPONSES
+        return bool(self._spanned) and not self.is_pool and self._statistic != "response"
 
     @property
     def is_across_memory(self) -> bool:

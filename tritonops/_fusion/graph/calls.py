@@ -18,8 +18,8 @@ from torch.fx import Node
 
 from ..._compat.dispatch import schema_of
 from ..._compat.graphs import NN_BUILTINS, OpOverload
-from ..._core.activation import Activation
-from ..._integration.operator import OPERATORS
+from ..._core.fused import Activation
+from ..._integration.operator import OPERATORS, ops_with
 from ..._runtime.planning import Arguments
 from .metadata import constant, equals, is_float_tensor, is_number, is_tensor, same_sizes, value
 
@@ -32,10 +32,8 @@ _ENDLESS = 2**62  # export spells a slice's missing end as the largest integer
 CASTS = ("to", "float", "half", "bfloat16", "double", "type", "type_as", "_to_copy")
 PLAIN_ACTIVATIONS = ("relu", "relu6", "silu", "sigmoid", "tanh", "hardswish")
 NORMS = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "local_response_norm", "normalize")
-POOLS = tuple(
-    f"{pool}_pool{rank}d" for pool in ("max", "avg", "adaptive_max", "adaptive_avg", "lp") for rank in (1, 2, 3)
-)
-LAYERS = ("linear", "conv2d")  # those that have kernels here
+POOLS = ops_with(lambda facts: facts.pooled_dims and facts.sharding)  # which unpooling lacks
+LAYERS = ops_with(lambda facts: facts.is_layer)
 CONVOLUTIONS = tuple(f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3))
 PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention")
 RESHAPES = ("view", "reshape", "flatten", "unflatten")
@@ -44,6 +42,13 @@ STRIDED_VIEWS = (  # these give a view of a tensor in any layout
     "select", "slice", "narrow", "chunk", "split", "split_with_sizes", "unbind", "alias", "detach",
 )  # fmt: skip
 SIZE_QUERIES = ("size", "sym_size", "dim", "numel", "sym_numel")
+
+
+_PARAMETERS: dict[str, dict[str, float | None]] = {  # of activations, with their defaults
+    "leaky_relu": {"negative_slope": 0.01},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
+    "clamp": {"min": None, "max": None},
+}
 
 
 @functools.cache
@@ -252,15 +257,9 @@ def activation(node: object) -> Activation:
         return name
     if name == "gelu":
         return {"none": "gelu", "tanh": "gelu_tanh"}.get(argument(node, 1, "approximate", default="none"))
-    if name == "leaky_relu":
-        parameters = [argument(node, 1, "negative_slope", default=0.01)]
-    elif name == "hardtanh":
-        parameters = [argument(node, 1, "min_val", default=-1.0), argument(node, 2, "max_val", default=1.0)]
-    elif name == "clamp":
-        parameters = [argument(node, 1, "min"), argument(node, 2, "max")]
-    else:
-        return None
-    if not all(map(is_number, parameters)):
+    given = enumerate(_PARAMETERS.get(name, {}).items(), 1)
+    parameters = [argument(node, index, keyword, default=default) for index, (keyword, default) in given]
+    if not parameters or not all(map(is_number, parameters)):
         return None
     return ("leaky_relu" if name == "leaky_relu" else "clamp", *parameters)
 

@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from ..._compat.graphs import FakeTensor, OpOverload, as_dynamo_traces, expression_of
-from .memo import memo
+from .memo import recalled
 from .metadata import Derived, Operand, is_tensor, value
 
 aten = torch.ops.aten
@@ -23,13 +23,14 @@ NOTE = "tritonops_"  # begins the keys of what the rewrite notes in a node's `me
 
 def derive(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Derived:
     """Raises what the call would raise."""
-    known, key = memo(), (target, signature(args), signature(tuple(kwargs.items())))
-    if key not in known:
+
+    def run() -> Any:
         values = map_aggregate(args, value)
         mode = next((item.fake_mode for item in values if isinstance(item, FakeTensor)), contextlib.nullcontext())
         with torch.no_grad(), mode, as_dynamo_traces():
-            known[key] = target(*values, **map_aggregate(kwargs, value))
-    return Derived(target, args, kwargs, known[key])
+            return target(*values, **map_aggregate(kwargs, value))
+
+    return Derived(target, args, kwargs, recalled((target, signature(args), signature(tuple(kwargs.items()))), run))
 
 
 def signature(item: object) -> tuple[object, ...]:
@@ -57,13 +58,9 @@ def cast(item: Operand, dtype: torch.dtype) -> Operand:
 
 def zero(like: Node) -> Derived:
     """A scalar tensor on the same device, which the whole graph shares."""
-    known, key = memo(), (zero, like.graph, value(like).device)
-    if key not in known:
-        options = {"dtype": torch.float32, "device": value(like).device}
-        known[key] = Derived(
-            aten.zeros.default, ([],), options, derive(aten.new_zeros.default, like, [], **options).value
-        )
-    return known[key]
+    options = {"dtype": torch.float32, "device": value(like).device}
+    made = Derived(aten.zeros.default, ([],), options, derive(aten.new_zeros.default, like, [], **options).value)
+    return recalled((zero, like.graph, value(like).device), lambda: made)
 
 
 def per_channel(vector: Operand, rank: int) -> Derived:
@@ -78,6 +75,11 @@ def permuted(item: Operand, order: list[int]) -> Operand:
     while value(item).dim() < len(order):
         item = derive(aten.unsqueeze.default, item, 0)
     return derive(aten.permute.default, item, order)
+
+
+def unpermuted(item: Operand, order: list[int]) -> Operand:
+    """The inverse of `permuted`."""
+    return permuted(item, [order.index(d) for d in sorted(order)])
 
 
 def size(item: Operand, dim: int) -> Length:

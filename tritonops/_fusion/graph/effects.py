@@ -34,10 +34,11 @@ _NONE = Effects()
 
 def effects_of(node: Node) -> Effects:
     """A node that is not understood is opaque."""
-    target, args, kwargs, effects = memo().get(node, (None, None, None, _NONE))
+    known = memo.get()
+    target, args, kwargs, effects = known.get(node, (None, None, None, _NONE))
     if target is not node.target or args is not node.args or kwargs is not node.kwargs:
         effects = _find_effects(node)
-        memo()[node] = node.target, node.args, node.kwargs, effects
+        known[node] = node.target, node.args, node.kwargs, effects
     return effects
 
 

@@ -11,10 +11,11 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ..._compat.graphs import trace
+from ..._core.geometry import accumulator
 from ..._integration.operator import OPERATORS
 from . import calls
 from .derived import aten, derive, emit, signature
-from .memo import memo
+from .memo import recalled
 from .metadata import Operand, is_float_tensor, is_tensor, results, unfit, value
 from .strides import Strides
 
@@ -70,16 +71,14 @@ def _traced(node: Node) -> Graph | None:
         values = dict(zip(variables, given, strict=True))
         fields = map_arg(node.args, lambda x: values[x] if x in values else _constant(x))
         call = op.definition.validate(op.custom_op.arguments(node.target, fields))
-        is_double = any(x.dtype == torch.float64 for item in (node, *variables) for x in results(item))
-        made = call.reference(torch.float64 if is_double else torch.float32)
+        made = call.reference(accumulator(*(x.dtype for item in (node, *variables) for x in results(item))))
         return [each.to(result.dtype) for each, result in zip(made, results(node), strict=True)]
 
     places = map_arg(node.args, lambda x: variables.index(x) if x in variables else None)
-    known, key = memo(), (_traced, node.target, signature(node.args), str(places))
-    if key not in known:
-        with torch.no_grad(), torch.autocast(results(node)[0].device.type, enabled=False):
-            known[key] = trace(reference, list(map(value, variables)))
-    return None if any(step.target in _GATHERS for step in known[key].nodes) else known[key]
+    with torch.no_grad(), torch.autocast(results(node)[0].device.type, enabled=False):
+        key = _traced, node.target, signature(node.args), str(places)
+        steps = recalled(key, lambda: trace(reference, list(map(value, variables))))
+    return None if any(step.target in _GATHERS for step in steps.nodes) else steps
 
 
 def _constant(number: Node) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch.fx import Graph, Node
 
-from ..._core.geometry import channels_last_order, dense_strides, suggests_channels_last
+from ..._core.geometry import channels_last_order, dense_strides, stride_order, suggests_channels_last
 from . import calls
 from .calls import name_of
 from .effects import effects_of
@@ -16,7 +16,7 @@ from .memory import Memory
 from .metadata import is_float_tensor, is_tensor, results, value
 from .probe import Spec, describe, observe, real_strides
 
-_ALWAYS_CONTIGUOUS = ("layer_norm", "instance_norm", "linear", "mm", "bmm")
+ALWAYS_CONTIGUOUS = ("layer_norm", "instance_norm", "linear", "mm", "bmm")
 # Beside elementwise ops and our own, these compute the same values from operands in any layout.
 _ANY_LAYOUT = frozenset({
     *calls.NORMS, *calls.POOLS, *calls.CONVOLUTIONS, *calls.PRODUCTS, *calls.CASTS, *calls.SIZE_QUERIES,
@@ -32,10 +32,6 @@ _LIKE_ELEMENTWISE = ("empty_like", "flip")
 _MOST_VARIED = 3  # inputs whose layout is also varied alone, in pairs, and along with those of the same shape
 
 Trial = dict[Node, Hashable]  # each node's result, for one layout of the graph's inputs
-
-
-def is_always_contiguous(node: Node) -> bool:
-    return name_of(node) in _ALWAYS_CONTIGUOUS
 
 
 def is_plain_view(node: Node) -> bool:
@@ -70,7 +66,7 @@ def independent_of_inputs(graph: Graph) -> set[Node]:
     found = set[Node]()
     for node in graph.nodes:
         if node.op not in ("placeholder", "get_attr") and name_of(node):
-            if is_always_contiguous(node) or all(x in found or not results(x) for x in node.all_input_nodes):
+            if name_of(node) in ALWAYS_CONTIGUOUS or all(x in found or not results(x) for x in node.all_input_nodes):
                 found.add(node)
     return found
 
@@ -124,7 +120,7 @@ def replay(node: Node, trial: Trial) -> bool:
 def _as_in_eager(node: Node, result: Spec, trial: Trial) -> Spec:
     """Mends what a fake kernel gets wrong: the layout of a few norms and pools, and the strides of dims of size 1."""
     name, effects, source = name_of(node), effects_of(node), trial.get(node.all_input_nodes[0])
-    if is_always_contiguous(node):
+    if name in ALWAYS_CONTIGUOUS:
         return dense(result)
     if name in _OTHERWISE_ON_THE_CPU and result.device.type == "cpu" and isinstance(source, Spec):
         return by_format(source if name == "group_norm" else _without_ones(source), result)
@@ -132,7 +128,9 @@ def _as_in_eager(node: Node, result: Spec, trial: Trial) -> Spec:
         return result
     operands = {x: trial[x] for x in node.all_input_nodes}
     if effects.is_view or name in calls.RESHAPES:  # meta tensors run the real code of a view
-        strides = real_strides(node, {x: _on_meta(spec) for x, spec in operands.items()})
+        tensors = {x: spec for x, spec in operands.items() if isinstance(spec, Spec)}
+        on_meta = {x: spec._replace(device=torch.device("meta")) for x, spec in tensors.items()}
+        strides = real_strides(node, operands | on_meta)
         return result._replace(strides=strides or result.strides)
     if effects.is_elementwise or name in _LIKE_ELEMENTWISE:  # its layout follows from its operands', not their sizes
         strides = real_strides(node, {x: _miniature(spec) for x, spec in operands.items()})
@@ -154,10 +152,6 @@ def _without_ones(spec: Spec) -> Spec:
     return dense(spec, order if lying == [d for d in order if d in lying] != sorted(lying) else None)
 
 
-def _on_meta(spec: Hashable) -> Hashable:
-    return spec._replace(device=torch.device("meta")) if isinstance(spec, Spec) else spec
-
-
 def _miniature(spec: Hashable) -> Hashable:
     """On the CPU, with at most two elements along each dim, but with the same order of dims and the same gaps."""
     if not isinstance(spec, Spec):
@@ -170,8 +164,7 @@ def _miniature(spec: Hashable) -> Hashable:
 
 
 def order_of(spec: Spec) -> list[int]:
-    """The dims, from outermost to innermost."""
-    return sorted(range(len(spec.shape)), key=lambda d: (-spec.strides[d], spec.shape[d] == 1))
+    return stride_order(spec.shape, spec.strides)
 
 
 def dense(spec: Spec, order: Sequence[int] | None = None) -> Spec:

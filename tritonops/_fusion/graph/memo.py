@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-_memo: ContextVar[dict[Hashable, Any]] = ContextVar("memo")
+from ..._core.scopes import scoped
+
+memo: ContextVar[dict[Hashable, Any]] = ContextVar("memo")
 
 
 @contextlib.contextmanager
 def memoized() -> Iterator[None]:
-    """Around one rewrite. Its entries hold nodes and fake tensors, which must not outlive it."""
-    token = _memo.set({})
-    try:
+    """Around one rewrite. What it remembers holds nodes and fake tensors, which must not outlive it."""
+    with scoped(memo, {}):
         yield
-    finally:
-        _memo.reset(token)
 
 
-def memo() -> dict[Hashable, Any]:
-    return _memo.get()
+def recalled(key: Hashable, compute: Callable[[], Any]) -> Any:
+    known = memo.get()
+    return known[key] if key in known else known.setdefault(key, compute())

@@ -18,7 +18,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 
 from ..._compat.graphs import FakeTensor, depends_on_sizes
 from ..._compat.symbols import example_of
-from ..._ops.checks import FLOATS
+from ..._core.geometry import stride_order
+from ..._integration.schema import FLOATS
 
 SMALL = 4  # a broadcast operand has at most a quarter of the elements
 
@@ -70,11 +71,6 @@ def unfit(item: object) -> str | None:
         return f"there are no kernels for {tensor.device.type} tensors"
     is_static = all(isinstance(n, int) for n in tensor.shape)
     return "a size depends on data" if not is_static and has_free_unbacked_symbols(tensor) else None
-
-
-def accumulating(item: object) -> torch.dtype:
-    """The dtype in which the kernels work on this tensor."""
-    return torch.promote_types(value(item).dtype, torch.float32)
 
 
 def is_number(item: object) -> bool:
@@ -136,6 +132,4 @@ def is_small(operand: object, beside: object) -> bool:
 
 
 def example_order(item: object) -> list[int]:
-    """The dims, from outermost to innermost."""
-    strides, shape = example_strides(item), example_sizes(item)
-    return sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1))
+    return stride_order(example_sizes(item), example_strides(item))

@@ -17,15 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..._compat.graphs import (
-    FakeTensor,
-    OpOverload,
-    TorchDispatchMode,
-    tree_leaves,
-    untraced,
-    without_data,
-    written_by,
-)
+from ..._compat.graphs import FakeTensor, OpOverload, TorchDispatchMode, tree_leaves, untraced, without_data, written_by
 from ..._compat.symbols import example_of
 from .metadata import value
 

@@ -19,11 +19,11 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from ..._core.geometry import dense_strides
+from ..._core.geometry import dense_strides, same_walk
 from ..._core.symbolic import known
 from . import layouts
 from .calls import name_of
-from .derived import aten, cast, derive, emit, hand_over, permuted, size
+from .derived import aten, cast, derive, emit, hand_over, permuted, size, unpermuted
 from .layouts import Trial
 from .memory import Memory
 from .metadata import (
@@ -97,7 +97,7 @@ class Strides:
         trials = self._new_trials()
         for node in list(self._graph.nodes):
             has_loose_operand = not self._loose.isdisjoint(node.all_input_nodes)
-            if has_loose_operand and results(node) and not layouts.is_always_contiguous(node):
+            if has_loose_operand and results(node) and name_of(node) not in layouts.ALWAYS_CONTIGUOUS:
                 self._loose.add(node)
                 if layouts.is_plain_view(node) and not memory.shows_aliasing(node):  # `view` refuses some layouts
                     node.target = "reshape" if node.op == "call_method" else aten.reshape.default
@@ -194,9 +194,7 @@ class Strides:
                 found = layouts.by_format(found._replace(shape=wanted.shape), wanted)
             elif way.model is not node:
                 found = layouts.dense(found, self._order(node) if way.model is None else layouts.order_of(found))
-            placed.append(
-                all(a == b or n == 1 for a, b, n in zip(found.strides, wanted.strides, wanted.shape, strict=True))
-            )
+            placed.append(same_walk(wanted.shape, found.strides, wanted.strides))
             equal.append(found.strides == wanted.strides)
         return placed + equal
 
@@ -211,11 +209,8 @@ class Strides:
             layouts.replay(node, trial)
         needed = set[Node]()  # the tensors without a model, and all that their layout follows from
         for node in reversed(self._graph.nodes):
-            if (
-                node in exposed
-                and self._varies(node)
-                and not all(self._score(self._best_way(node, trials), node, trials))
-            ):
+            is_open = node in exposed and self._varies(node)
+            if is_open and not all(self._score(self._best_way(node, trials), node, trials)):
                 needed.add(node)
             if node in needed and self._originals.get(node, node) not in self._independent:
                 needed.update(node.all_input_nodes)
@@ -226,8 +221,7 @@ class Strides:
 def is_dense(node: Node) -> bool:
     """Whether it fills its memory, in some order of its dims. Only such a tensor can be given its strides back."""
     shape = example_sizes(node)
-    pairs = zip(shape, example_strides(node), dense_strides(shape, example_order(node)), strict=True)
-    return all(n == 1 or stride == dense for n, stride, dense in pairs)
+    return same_walk(shape, example_strides(node), dense_strides(shape, example_order(node)))
 
 
 def _covers(model: Node, node: Node) -> bool:
@@ -251,4 +245,4 @@ def _dense_in(order: list[int], node: Node) -> Operand:
     dense = derive(aten.contiguous.default, permuted(node, order))
     if 1 in example_sizes(node):  # `contiguous` leaves the strides of such dims as they are, and a view sets them anew
         dense = derive(aten.view_as.default, derive(aten.flatten.using_ints, dense), dense)
-    return permuted(dense, [order.index(d) for d in sorted(order)])
+    return unpermuted(dense, order)

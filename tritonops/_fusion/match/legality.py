@@ -72,12 +72,9 @@ def _keeps_precision(match: Match, memory: Memory) -> bool:
     the model asked for, and arithmetic in anything wider would be lost.
     """
     inputs = [_input_dtype(launch.input, match) for launch in match.launches]
-    ends = [
-        *inputs,
-        *(result.dtype for node in match.replaced for result in results(node)[:1] if is_float_tensor(result)),
-    ]
+    outputs = [result.dtype for node in match.replaced for result in results(node)[:1] if is_float_tensor(result)]
     steps = [member for member in match.members if is_float_tensor(member) and not memory.effects[member].is_view]
-    if not all(any(holds(value(step).dtype, end) for end in ends) for step in steps):
+    if not all(any(holds(value(step).dtype, end) for end in inputs + outputs) for step in steps):
         return False
     if all(launch.stream_dtype == torch.float64 for launch in match.launches) or len(match.members) == 1:
         return True

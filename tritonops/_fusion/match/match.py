@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,14 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from ..._core.fused import AFTER, BEFORE
+from ..._integration.definition import REFUSALS
 from ..._integration.operator import OPERATORS
 from ..._runtime.planning import Arguments
 from ..graph.calls import LAYERS
 from ..graph.derived import derive, parts
-from ..graph.metadata import Derived, Operand, is_number, results, unfit, value
+from ..graph.metadata import Derived, Operand, is_number, is_small, results, unfit, value
 
+M = TypeVar("M", bound="Match")
 # In the order in which the kernels apply them, going outwards from the op.
 _PROLOGUE, _EPILOGUE = BEFORE[::-1], ("weight", "bias", *AFTER)
 
@@ -57,6 +59,10 @@ class Match:
     def becoming(self, op: str, **arguments: Any) -> Match:
         """The same members, as a call of another op."""
         return replace(self, op=op, arguments=OPERATORS[op].definition.bind((), arguments))
+
+    def as_a(self, kind: type[M], **changes: Any) -> M:
+        """As a subclass, which builds its results in another way."""
+        return kind(**{field.name: getattr(self, field.name) for field in fields(Match)} | changes)
 
     def having(self, *members: Node, **arguments: Any) -> Match:
         return replace(self, arguments=self.arguments | arguments, members=self.members | set(members))
@@ -129,6 +135,11 @@ class Match:
     def removed(self) -> frozenset[Node]:
         return self.members - self.staying
 
+    @property
+    def repeats_a_pass(self) -> bool:
+        """Whether a large step is computed both by the op and by the graph."""
+        return any(not is_small(member, self.input) for member in self.staying)
+
     def call(self, **further: Any) -> Derived:
         """Calling the op on fake tensors applies its validation, and may decline."""
         spellings = OPERATORS[self.op].definition.spellings
@@ -137,9 +148,9 @@ class Match:
                 name: _as_argument(item, takes_sizes=name in spellings and "SymInt" in spellings[name].fields[0])
                 for name, item in self.arguments.items()
             }
-            overload, fields = OPERATORS[self.op].custom_op.overload(arguments | further)
-            return derive(overload, *fields)
-        except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+            overload, given = OPERATORS[self.op].custom_op.overload(arguments | further)
+            return derive(overload, *given)
+        except REFUSALS as error:
             raise Declined(str(error).partition("\n")[0]) from None
 
     def results(self, follows_autocast: bool = False) -> list[Operand]:

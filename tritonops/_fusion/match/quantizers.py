@@ -14,16 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..._core.quantized import (
-    BLOCK_SIZES,
-    E4M3,
-    E8M0,
-    FLOAT4,
-    LEAST_E8M0_SCALE,
-    LEAST_NVFP4_SCALE,
-    NVFP4_BLOCK,
-    TOPS,
-)
+from ..._core.quantized import BLOCK_SIZES, E4M3, E8M0, FLOAT4, LEAST_E8M0_SCALE, LEAST_NVFP4_SCALE, NVFP4_BLOCK, TOPS
 from ..graph import calls
 from ..graph.calls import argument, name_of
 from ..graph.derived import aten, derive
@@ -302,9 +293,7 @@ class _Reader:
         match self._step(clamped):
             case ("clamp", x, low, high) if (self._number(low), self._number(high)) == (LEAST_NVFP4_SCALE, TOPS[E4M3]):
                 product = self._product(x)
-                outer: dict[Any, int] = {
-                    base: power for base, power in product.powers.items() if isinstance(base, Node)
-                }
+                outer: dict[Any, int] = {base: n for base, n in product.powers.items() if isinstance(base, Node)}
                 if len(outer) < 2 and self._y not in outer and product.equals({_Scales(): 1, **outer}):
                     return _Product(1, {_Scales(outer=tuple(outer.items())): 1})
         raise _refusal(clamped)

@@ -151,9 +151,8 @@ class _Reader:
         if name_of(node) not in calls.RESHAPES or not is_float_tensor(node) or not is_float_tensor(node.args[0]):
             return None
         merged, source = value(node), value(node.args[0])
-        return (
-            node.args[0] if merged.dtype == source.dtype and same_sizes(merged.shape[:-1], source.shape[:-2]) else None
-        )
+        is_merged = merged.dtype == source.dtype and same_sizes(merged.shape[:-1], source.shape[:-2])
+        return node.args[0] if is_merged else None
 
     def _unconverted(self, node: Any) -> Any:
         """Less a conversion that loses nothing of the tensor's own precision."""

@@ -84,13 +84,8 @@ class Search:
         shortest = ranked[-1]
         for match in ranked:
             operands = match.operands - {match.arguments.get(name) for name in ("weight", "bias")}
-            key: tuple[Hashable, ...] = (
-                match.op,
-                operands,
-                match.extras,
-                match.last is shortest.last and match.input is shortest.input,
-            )
-            key += (match.last if match.inner else None,)
+            is_bare = match.last is shortest.last and match.input is shortest.input
+            key = (match.op, operands, match.extras, is_bare, match.last if match.inner else None)
             if key in kept or match.op in self.skip or any(member in barred for member in match.members):
                 continue
             try:

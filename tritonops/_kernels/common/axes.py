@@ -53,10 +53,8 @@ class Step(NamedTuple):
 
 def dim_of(views: Mapping[str, View], dim: int, fixed: bool = False) -> Dim:
     """Of views that have one shape."""
-    size = next(iter(views.values())).shape[dim]
-    return Dim(
-        size, {role: view.strides[dim] for role, view in views.items()}, fixed and not is_symbolic(size), reduced=False
-    )
+    size, strides = next(iter(views.values())).shape[dim], {role: view.strides[dim] for role, view in views.items()}
+    return Dim(size, strides, fixed and not is_symbolic(size), reduced=False)
 
 
 def stride_of(n: int, unit: int) -> Number:

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.activation import Activation, parse_activation
+from ..._core.fused import Activation, parse_activation
 from ..._core.symbolic import Computed
 from .axes import Constant
 
@@ -22,8 +22,14 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
-def accumulator(*dtypes: torch.dtype) -> torch.dtype:
-    return torch.float64 if torch.float64 in dtypes else torch.float32
+def name_of_dtype(dtype: tl.dtype) -> str:
+    """In `triton.language`, which for numbers is torch's too."""
+    return next(name for name, known in vars(tl).items() if known is dtype)
+
+
+def normal_eps(eps: float, compute: torch.dtype) -> Real:
+    """The reciprocal of a denormal eps is infinite, which would turn zeros into NaN."""
+    return real(max(eps, torch.finfo(compute).tiny) if eps > 0 else eps, compute)
 
 
 @overload

@@ -34,11 +34,8 @@ def collapse(dims: Iterable[Dim], roles: Collection[str], keep_reduced_apart: bo
     joined: list[Dim] = []
     for dim in dims:
         last = joined[-1] if joined else None
-        if (
-            last is not None
-            and all(dim.continues(last, role) for role in roles)
-            and not (keep_reduced_apart and last.reduced != dim.reduced)
-        ):
+        may_join = last is not None and not (keep_reduced_apart and last.reduced != dim.reduced)
+        if last and may_join and all(dim.continues(last, role) for role in roles):
             joined[-1] = replace(last, size=last.size * dim.size, fixed=last.fixed and dim.fixed)
         elif not known(dim.size == 1):
             joined.append(replace(dim, strides={role: dim.strides[role] for role in roles}))
@@ -57,15 +54,10 @@ class Space:
         given = {role: view for role, view in views.items() if view is not None}
         shape = given["x"].shape
         strides = {role: view.expand(shape).strides for role, view in given.items()}
-        dims = [
-            Dim(
-                shape[d],
-                {role: strides[role][d] for role in given},
-                d in fixed and not is_symbolic(shape[d]),
-                d in reduced,
-            )
-            for d in reversed(range(len(shape)))
-        ]
+        dims = []
+        for d, size in reversed(list(enumerate(shape))):
+            along = {role: strides[role][d] for role in given}
+            dims.append(Dim(size, along, d in fixed and not is_symbolic(size), d in reduced))
         sample = cls({"x": given["x"]}, [dim for dim in dims if dim.fixed or dim.reduced]).ordered_by("x")
         return cls(given, dims, sample.dims).ordered_by("x")
 

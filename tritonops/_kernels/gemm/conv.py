@@ -15,6 +15,7 @@ import triton.language as tl
 
 from ..._core.geometry import View
 from ..._core.symbolic import known
+from ..._core.windows import Windows
 from ..common.axes import (
     Constant,
     Number,
@@ -33,49 +34,27 @@ from ..common.space import Dim
 from .fusions import PROLOGUE, parts_samples
 
 
-class Side(NamedTuple):
-    """The height or the width of a convolution."""
-
-    size: int
-    outputs: int
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-
-    def plain(self) -> Side:
-        """Without a stride that is never taken or a dilation between no taps, either of which may be of any size."""
-        return self._replace(
-            stride=1 if known(self.outputs <= 1) else self.stride, dilation=self.dilation if self.taps > 1 else 1
-        )
-
-    @property
-    def reach(self) -> int:
-        """Of all the windows together, padding included."""
-        return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-
-    @property
-    def is_padded(self) -> bool:
-        return self.before > 0 or not known(self.reach <= self.size)
-
-
 @dataclass(frozen=True)
 class Convolution:
     views: Mapping[str, View]  # by role, all 4-D: the prologue's in the shape of "x", the epilogue's in that of "y"
-    height: Side
-    width: Side
+    height: Windows
+    width: Windows
     groups: int
 
     @property
+    def is_padded(self) -> bool:
+        return self.height.is_ragged or self.width.is_ragged
+
+    @property
     def flops(self) -> int:
-        return 2 * self.views["y"].numel * self.views["weight"].shape[1] * self.height.taps * self.width.taps
+        return 2 * self.views["y"].numel * self.views["weight"].shape[1] * self.height.kernel * self.width.kernel
 
     @property
     def reach(self) -> int:
         """Bounds every coordinate, and every offset into the padding, that a kernel computes."""
         x = self.views["x"]
         sides = zip((self.height, self.width), x.strides[2:], strict=True)
-        return x.span + sum((side.reach + side.before) * (stride or 1) for side, stride in sides)
+        return x.span + sum((side.end + 2 * side.before) * (stride or 1) for side, stride in sides)
 
     def axes(self) -> tuple[list[Dim], list[Dim], list[Dim], list[Dim]]:
         """The product's batch, rows, columns and depth, each from its innermost dim outwards."""
@@ -109,18 +88,14 @@ class Convolution:
             return [group, samples], pixels, [cols], depth
         return [group], [*pixels, samples], [cols], depth
 
-    @property
-    def is_padded(self) -> bool:
-        return self.height.is_padded or self.width.is_padded
-
     def window(self, unit: int) -> Window:
         """`unit` is the input's vector."""
         x, depth = self.views["x"], self.axes()[3]
 
-        def edge(side: Side, stride: int, role: str) -> Edge:
+        def edge(side: Windows, stride: int, role: str) -> Edge:
             return Edge(
                 size=number(side.size),
-                outputs=number(side.outputs),
+                outputs=number(side.count),
                 x_stride=stride_of(stride, unit),
                 taps=steps(depth, role),
                 **constants(STRIDE=side.stride, BEFORE=side.before),
@@ -131,7 +106,7 @@ class Convolution:
 
 
 class Edge(NamedTuple):
-    """A `Side`, for the kernel."""
+    """The windows along the height or the width."""
 
     size: Number
     outputs: Number

@@ -14,14 +14,16 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.geometry import View, cdiv, ceil_pow2
+from ..._core.geometry import View, accumulator, cdiv, ceil_pow2
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known
 from ..._core.target import Target
+from ..._core.windows import Windows
+from ..common.affine import affine
 from ..common.axes import Constant, Number, constants, decode, dim_of, divide, index_type, number, steps, within
-from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import accumulator, activate, triton_dtype
-from .conv import Convolution, Side
+from ..common.epilogue import activate, triton_dtype
+from ..common.ordering import admit_next, await_previous
+from .conv import Convolution
 from .fusions import (
     NORM,
     PROLOGUE,
@@ -36,7 +38,6 @@ from .fusions import (
     load_prologue,
     measure,
     merge_sums,
-    normalize,
     prologue,
     store_sums,
 )
@@ -115,9 +116,8 @@ def tritonops_depthwise_conv(
     corner = tensors.x + _offset(Place(place.image, group, top, left), strides.x, tiling)
     weight = tensors.weight + place.channel * decode(strides.weight[0], tiling.INDEX)
     await_previous(tiling.DEPENDENT)
-    source = Source(
-        corner, mask, top, left, load_prologue(tensors, strides, Channels(place.image, group, mask), fusions)
-    )
+    operands = load_prologue(tensors, strides, Channels(place.image, group, mask), fusions)
+    source = Source(corner, mask, top, left, operands)
     channels = Channels(place.image, place.channel, mask)
 
     bias = tl.broadcast_to(load_by_channel(tensors.bias, strides.bias, channels, fusions), (tiling.BLOCK,))
@@ -151,7 +151,7 @@ def tritonops_depthwise_conv(
     columns_left = decode(width.outputs, tiling.INDEX) - place.column
     for row in tl.static_range(height.BLOCK):
         for column in tl.static_range(width.BLOCK):
-            y = normalize(sums[row][column], norm, tensors, fusions)
+            y = affine(sums[row][column], *norm, fusions.norm_eps)
             wanted = mask & (rows_left > row) & (columns_left > column)
             if tensors.post_add is not None:
                 addend = _locate(tensors.post_add, strides.post_add, place, row, column, tiling)
@@ -163,9 +163,8 @@ def tritonops_depthwise_conv(
         image, part, first = _share(tiling)
         channel = first + tl.arange(0, tiling.SPAN)
         total = tl.sum(tl.reshape(total, (tiling.BLOCK // tiling.SPAN, tiling.SPAN)), 0)
-        store_sums(
-            total, part, Channels(image, channel, channel < tiling.CHANNELS), tensors, strides.statistics, fusions
-        )
+        at = Channels(image, channel, channel < tiling.CHANNELS)
+        store_sums(total, part, at, tensors, strides.statistics, fusions)
 
 
 @triton.jit
@@ -236,7 +235,7 @@ def _read_line(
         present = mask & within(source.left + i * width.DILATION, decode(width.size, tiling.INDEX))
         x = tl.load(start + decode(strides.x[3], tiling.INDEX) * (i * width.DILATION), present, other=0.0)
         if fusions.PROLOGUE:  # padding stays zero
-            x = tl.where(present, prologue(x, source.prologue, tensors, fusions), 0.0)
+            x = tl.where(present, prologue(x, source.prologue, fusions), 0.0)
         line += (x.to(tiling.DTYPE),)
     return line
 
@@ -268,7 +267,7 @@ def _convolve(sums: tl.tuple, line: tl.tuple, taps: tl.tuple, width: Sweep) -> t
 class Depthwise:
     convolution: Convolution
     fusions: Fusions
-    tuning_sizes: Sizes
+    sizes: Sizes
 
     @property
     def flops(self) -> int:
@@ -279,30 +278,24 @@ class Depthwise:
         """Whether neighbouring windows overlap, so that a thread can spend a load on several outputs."""
         return all(map(_overlaps, (self.convolution.height, self.convolution.width)))
 
-    def sizes(self) -> Sizes:
-        return self.tuning_sizes
-
     def heuristic(self, target: Target) -> Config:
         height, width = self.convolution.height, self.convolution.width
         is_at_copy_speed = self._taps <= 9 and self.convolution.views.keys().isdisjoint(_BY_NORMS)
         is_too_large = self._taps > 49 or self._compute == torch.float64  # for a block of several rows in registers
         if is_at_copy_speed or is_too_large or self._is_planar or not self.shares_inputs:
             return self._narrow(target)
-        cols = 7 if width.outputs % 7 == 0 else 8 if width.outputs % 8 == 0 and 9 < self._taps <= 25 else 4
+        cols = 7 if width.count % 7 == 0 else 8 if width.count % 8 == 0 and 9 < self._taps <= 25 else 4
         if self._is_small(target):
             return self._in_spans(self._config(1, 2, cols, packed=False))
         if self._taps > 25:  # so many that a launch to pack them costs less than loading them as they lie
             return self._config(2, 4, cols)
         # The larger a thread's block, the fewer neighbours load and convert each of its inputs too.
-        is_square = self._taps > 9 and cols == 7 and height.outputs % 7 == 0 and height.stride == width.stride == 1
+        is_square = self._taps > 9 and cols == 7 and height.count % 7 == 0 and height.stride == width.stride == 1
         block = (1, 7, 7) if is_square else (2, 4 // min(height.stride, 2), cols)
         return self._in_spans(self._config(*block, packed=False))
 
     def candidates(self, target: Target) -> Iterator[Config]:
-        if self._is_planar:
-            blocks = _PLANAR
-        else:
-            blocks = _SMALL_WINDOWS if self._taps <= 9 else _LARGE_WINDOWS
+        blocks = _PLANAR if self._is_planar else _SMALL_WINDOWS if self._taps <= 9 else _LARGE_WINDOWS
         yield from (self._config(*block) for block in blocks)
         yield self._narrow(target)
         if "statistics" not in self.convolution.views:
@@ -334,11 +327,11 @@ class Depthwise:
             ),
         )
         if config["packed"]:
-            packed = schedule.allocate((height.taps, width.taps, 1, channels), self._compute)
+            packed = schedule.allocate((height.kernel, width.kernel, 1, channels), self._compute)
             schedule.launch(
                 tritonops_pack_filters, (cdiv(channels, _PACK_BLOCK.value), self._taps),
                 Operands(weight=views["weight"], y=packed), self._strides("weight", views["weight"]),
-                tl.constexpr(width.taps), tiling, warps=4, dependent=True,
+                tl.constexpr(width.kernel), tiling, warps=4, dependent=True,
             )  # fmt: skip
             views["weight"] = packed.permute((3, 2, 0, 1))
         strides = Operands(**{role: self._strides(role, view) for role, view in views.items()})
@@ -362,7 +355,7 @@ class Depthwise:
             return self._config(1, 1, 2, packed=self.convolution.views["y"].numel * self._taps > 2**21)
         if self._taps <= 9:
             return self._config(4, 2, 4)
-        return self._config(4, 1, 7 if self.convolution.width.outputs % 7 == 0 else 8)
+        return self._config(4, 1, 7 if self.convolution.width.count % 7 == 0 else 8)
 
     def _in_spans(self, config: Config) -> Config:
         """With programs that take few channels of one image, and all its pixels if they can.
@@ -379,19 +372,19 @@ class Depthwise:
     def _blocks(self, config: Config) -> int:
         """The threads that share one channel of an image."""
         height, width = self.convolution.height, self.convolution.width
-        return cdiv(height.outputs, config["rows"]) * cdiv(width.outputs, config["cols"])
+        return cdiv(height.count, config["rows"]) * cdiv(width.count, config["cols"])
 
     def _config(self, lanes: int, rows: int, cols: int, packed: bool = True) -> Config:
         """A thread takes `rows` by `cols` pixels of `lanes` channels, or as much of that as this call can share."""
         height, width = self.convolution.height, self.convolution.width
         rows, cols = _shared(height, rows), _shared(width, cols)
-        while cols > 1 and _inputs(width, cols) + width.taps > _MOST_LOADS:
+        while cols > 1 and _inputs(width, cols) + width.kernel > _MOST_LOADS:
             cols //= 2
         while rows > 1 and _inputs(height, rows) * _inputs(width, cols) + self._taps > _MOST_LOADS:
             rows //= 2  # a single row loops over the window's
         if not self._is_planar:
             lanes = math.gcd(lanes, self.vector)
-        if self._compute == torch.float64 or width.taps > 16:
+        if self._compute == torch.float64 or width.kernel > 16:
             lanes = 1
         weight = self.convolution.views["weight"]
         packed = packed and not self._is_planar and weight.strides[0] != 1 and weight.numel <= 2**18
@@ -410,7 +403,7 @@ class Depthwise:
 
     @property
     def _taps(self) -> int:
-        return self.convolution.height.taps * self.convolution.width.taps
+        return self.convolution.height.kernel * self.convolution.width.kernel
 
     @property
     def _is_planar(self) -> bool:
@@ -428,24 +421,23 @@ class Depthwise:
         scattered = any(view.misalignment or not known(view.strides[1] == 1) for view in (x, y))
         if self._is_planar or scattered or x.shape[1] != y.shape[1]:
             return 1
-        return common_factor(
-            x.vector, x.shape[1], *(n for view in (x, y) for n in (view.vector, view.strides[0], *view.strides[2:]))
-        )
+        strides = (n for view in (x, y) for n in (view.strides[0], *view.strides[2:]))
+        return common_factor(x.vector, x.shape[1], y.vector, *strides)
 
 
-def _overlaps(side: Side) -> bool:
-    return side.dilation == 1 and side.stride <= side.taps
+def _overlaps(side: Windows) -> bool:
+    return side.dilation == 1 and side.stride <= side.kernel
 
 
-def _shared(side: Side, block: int) -> int:
+def _shared(side: Windows, block: int) -> int:
     """Outputs are worth taking together only where their windows overlap."""
-    return min(block, ceil_pow2(side.outputs)) if _overlaps(side) else 1
+    return min(block, ceil_pow2(side.count)) if _overlaps(side) else 1
 
 
-def _inputs(side: Side, block: int) -> int:
-    return (block - 1) * side.stride + side.taps
+def _inputs(side: Windows, block: int) -> int:
+    return (block - 1) * side.stride + side.kernel
 
 
-def _sweep(side: Side, block: int) -> Sweep:
-    known = constants(BEFORE=side.before, TAPS=side.taps, STRIDE=side.stride, DILATION=side.dilation, BLOCK=block)
-    return Sweep(number(side.size), number(side.outputs), number(cdiv(side.outputs, block)), **known)
+def _sweep(side: Windows, block: int) -> Sweep:
+    known = constants(BEFORE=side.before, TAPS=side.kernel, STRIDE=side.stride, DILATION=side.dilation, BLOCK=block)
+    return Sweep(number(side.size), number(side.count), number(cdiv(side.count, block)), **known)

@@ -10,14 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.activation import Activation
+from ..._core.fused import Activation
 from ..._core.geometry import View, cdiv
 from ..._core.schedule import Schedule
 from ..._core.symbolic import known
 from ..common.affine import affine
 from ..common.axes import Constant, Number, Step, constants, decode, number, offset
-from ..common.dependent import await_previous
 from ..common.epilogue import Activate, Real, activate, real, triton_dtype
+from ..common.ordering import await_previous
 from ..common.space import Dim
 
 # Operands with one value for each channel, or for each sample and channel.
@@ -111,7 +111,7 @@ def parts_samples(dim: Dim) -> bool:
 
 @triton.jit
 def load_by_channel(pointer: tl.tensor, address: ByChannel, at: Channels, fusions: FusionArgs) -> tl.tensor:
-    value = tl.zeros((), fusions.DTYPE)  # for an operand that is missing: Triton 3.6 cannot return None
+    value = tl.zeros((), fusions.DTYPE)  # a scalar stands for a missing operand: Triton 3.6 cannot return None
     if pointer is not None:
         place = offset(at.batch, address.batch) + offset(at.channel, address.channels)
         value = tl.load(pointer + place, at.mask).to(fusions.DTYPE)
@@ -130,41 +130,19 @@ def load_prologue(tensors: Operands, addresses: Operands, at: Channels, fusions:
 
 
 @triton.jit
-def prologue(x: tl.tensor, loaded: tl.tuple, tensors: Operands, fusions: FusionArgs) -> tl.tensor:
-    pre_bias, pre_mean, pre_var, pre_mul, pre_add = loaded
-    x = affine(
-        x.to(fusions.DTYPE),
-        None if tensors.pre_bias is None else pre_bias,
-        None if tensors.pre_mean is None else pre_mean,
-        None if tensors.pre_var is None else pre_var,
-        fusions.pre_eps,
-        None if tensors.pre_mul is None else pre_mul,
-        None if tensors.pre_add is None else pre_add,
-    )
-    return activate(x, fusions.pre_activation)
+def prologue(x: tl.tensor, loaded: tl.tuple, fusions: FusionArgs) -> tl.tensor:
+    return activate(affine(x.to(fusions.DTYPE), *loaded, fusions.pre_eps), fusions.pre_activation)
 
 
 @triton.jit
 def load_norm(tensors: Operands, addresses: Operands, at: Channels, fusions: FusionArgs) -> tl.tuple:
+    """The operands of `affine`, which has no use for its first bias here."""
     return (
+        tl.zeros((), fusions.DTYPE),
         load_by_channel(tensors.norm_mean, addresses.norm_mean, at, fusions),
         load_by_channel(tensors.norm_var, addresses.norm_var, at, fusions),
         load_by_channel(tensors.norm_weight, addresses.norm_weight, at, fusions),
         load_by_channel(tensors.norm_bias, addresses.norm_bias, at, fusions),
-    )
-
-
-@triton.jit
-def normalize(y: tl.tensor, loaded: tl.tuple, tensors: Operands, fusions: FusionArgs) -> tl.tensor:
-    mean, var, weight, bias = loaded
-    return affine(
-        y,
-        None,
-        None if tensors.norm_mean is None else mean,
-        None if tensors.norm_var is None else var,
-        fusions.norm_eps,
-        None if tensors.norm_weight is None else weight,
-        None if tensors.norm_bias is None else bias,
     )
 
 

@@ -14,13 +14,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.geometry import View, cdiv
+from ..._core.geometry import View, accumulator, cdiv
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import common_factor, example, known, smaller
 from ..._core.target import Target
+from ..common.affine import affine
 from ..common.axes import Constant, Number, Step, constants, decode, divide, index_type, number, offset, steps, vector
-from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import accumulator, activate, triton_dtype
+from ..common.epilogue import activate, triton_dtype
+from ..common.ordering import admit_next, await_previous
 from ..common.space import Dim, collapse, extent
 from . import tiles
 from .conv import Convolution, Window, corner, in_image
@@ -38,7 +39,6 @@ from .fusions import (
     load_prologue,
     measure,
     merge_sums,
-    normalize,
     prologue,
     store_sums,
 )
@@ -171,7 +171,7 @@ def _sum_products(
         w_tile = tl.load(w_at, w_mask, other=0.0)
         if fusions.PROLOGUE:
             at = Channels(place.batch, x_line + start, x_line + start < depth)
-            x_tile = prologue(x_tile, load_prologue(tensors, addresses, at, fusions), tensors, fusions)
+            x_tile = prologue(x_tile, load_prologue(tensors, addresses, at, fusions), fusions)
             if window is not None:  # padding stays zero
                 x_tile = tl.where(x_mask, x_tile, 0.0)
             elif tiling.RAGGED:
@@ -203,7 +203,7 @@ def _finish(
     y, at = total.to(fusions.DTYPE), Channels(place.batch, place.col, place.col < decode(tiling.cols, tiling.INDEX))
     if tensors.bias is not None:
         y += load_by_channel(tensors.bias, addresses.bias, at, fusions)
-    y = normalize(y, load_norm(tensors, addresses, at, fusions), tensors, fusions)
+    y = affine(y, *load_norm(tensors, addresses, at, fusions), fusions.norm_eps)
     if tensors.post_add is not None:
         y += tl.load(_locate(tensors.post_add, addresses.post_add, place), mask).to(y.dtype)
     y = activate(y, fusions.activation)
@@ -271,7 +271,7 @@ class Product:
     depth: Sequence[Dim]
     fusions: Fusions
     allow_tf32: bool
-    tuning_sizes: Sizes
+    sizes: Sizes
     convolution: Convolution | None = None  # where windows reach into padding
 
     @classmethod
@@ -287,9 +287,6 @@ class Product:
     def tf32(self) -> bool:
         return self.allow_tf32 and self._factor == torch.float32
 
-    def sizes(self) -> Sizes:
-        return self.tuning_sizes
-
     def heuristic(self, target: Target) -> Config:
         return Config.of("gemm", **vars(tiles.heuristic(self.shape(target), target)))
 
@@ -304,11 +301,9 @@ class Product:
             views["partial"] = schedule.allocate(size, accumulator(self._factor))
         tensors = Operands(**views, sums=allocate_sums(views, cdiv(shape.rows, tile.rows), self._epilogue, schedule))
         fusions = self.fusions.argument(self.views, self._epilogue)
-        arithmetic = Arithmetic(
-            tl.constexpr(triton_dtype(self._factor)),
-            tl.constexpr("tf32" if self._uses_tf32(schedule.target) else "ieee"),
-            tl.constexpr(triton_dtype(accumulator(self._factor))),
-        )
+        precision = "tf32" if self._uses_tf32(schedule.target) else "ieee"
+        factor, total = triton_dtype(self._factor), triton_dtype(accumulator(self._factor))
+        arithmetic = Arithmetic(**constants(FACTOR=factor, PRECISION=precision, SUM=total))
         dependent = schedule.target.dependent_launch
         grid = (tile.programs(shape) // tile.splits, tile.splits)
         if tile.persistent:
@@ -338,9 +333,8 @@ class Product:
     def shape(self, target: Target) -> Shape:
         batch, rows, cols, depth = map(extent, (self.batch, self.rows, self.cols, self.depth))
         tensor_cores = self._factor.itemsize == 2 or self._uses_tf32(target)
-        vectorized = all(
-            self._vector(r) == self.views[r].vector and self.views[r].dtype == self._factor for r in _FACTORS
-        )
+        factors = {role: self.views[role] for role in _FACTORS}
+        vectorized = all(self._vector(role) == x.vector and x.dtype == self._factor for role, x in factors.items())
         has_norm = not self.views.keys().isdisjoint(NORM)
         steps = self.fusions.has_prologue(self.views), has_norm, "statistics" in self.views
         return Shape(batch, rows, cols, depth, self._factor.itemsize, tensor_cores, vectorized, *steps)
@@ -349,21 +343,14 @@ class Product:
         view, depth = self.views[role], self.depth if role in (*_FACTORS, *PROLOGUE) else ()
         width = vector(view, role, depth, self.cols, self.rows, self.batch)
         if role == "x" and self.convolution:  # only along the channels can no vector cross into the padding
-            return (
-                common_factor(width, depth[0].size, view.strides[0], *view.strides[2:])
-                if known(view.strides[1] == 1)
-                else 1
-            )
+            is_channels_last = known(view.strides[1] == 1)
+            return common_factor(width, depth[0].size, view.strides[0], *view.strides[2:]) if is_channels_last else 1
         return width
 
     def _extent(self, dims: Sequence[Dim]) -> Number:
         """Masks split no vector only if the compiler knows that the axis is made of whole ones."""
-        roles = {
-            role
-            for dim in dims
-            for role in self.views
-            if known(dim.strides.get(role) == 1) and not known(dim.size <= 1)
-        }
+        long = [dim for dim in dims if not known(dim.size <= 1)]
+        roles = {role for dim in long for role in self.views if known(dim.strides.get(role) == 1)}
         return number(extent(dims), all(dim.fixed for dim in dims), max(map(self._vector, roles), default=1))
 
     @functools.cached_property

@@ -129,12 +129,8 @@ def candidates(shape: Shape, target: Target) -> Iterator[Tile]:
     if _family(shape)[0] is _STREAMED[0] and not shape.summed:
         for tile in _PERSISTENT:
             fits = tile.persistent * (tile.shared_memory(shape) + 2**15) <= target.shared_memory
-            if (
-                fits
-                and shape.itemsize == 2
-                and shape.cols >= tile.cols
-                and tile.programs(shape) > tile.persistent * target.multiprocessors
-            ):
+            suits = fits and shape.itemsize == 2 and shape.cols >= tile.cols
+            if suits and tile.programs(shape) > tile.persistent * target.multiprocessors:
                 yield tile
 
 

@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.geometry import View, cdiv, ceil_pow2, floor_pow2
+from ..._core.geometry import View, accumulator, cdiv, ceil_pow2, floor_pow2
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import example, known
 from ..._core.target import Target
@@ -37,8 +37,8 @@ from ..common.axes import (
     within,
 )
 from ..common.columns import join_columns, split_columns
-from ..common.dependent import await_previous
-from ..common.epilogue import Real, accumulator, real, triton_dtype, value_of
+from ..common.epilogue import Real, real, triton_dtype, value_of
+from ..common.ordering import await_previous
 from ..common.power import Power, raised
 from ..common.space import Dim, collapse, extent
 
@@ -204,6 +204,7 @@ class LocalResponse:
     beta: float
     k: float
 
+    @property
     def sizes(self) -> Sizes:
         batch, channels, *image = self.views["x"].shape
         return Sizes((channels, self.size), (batch, *image))
@@ -271,9 +272,8 @@ class LocalResponse:
     def _order(self) -> list[int]:
         """The dims that are longer than one, from the input's innermost outwards."""
         x = self.views["x"]
-        return sorted(
-            (d for d, n in enumerate(x.shape) if not known(n <= 1)), key=lambda d: example(x.strides[d]) or math.inf
-        )
+        long = (d for d, n in enumerate(x.shape) if not known(n <= 1))
+        return sorted(long, key=lambda d: example(x.strides[d]) or math.inf)
 
     @functools.cached_property
     def _roles(self) -> dict[str, int]:
@@ -285,9 +285,8 @@ class LocalResponse:
         if role not in self._roles:
             return _NO_SIDE
         dim = dim_of(self.views, self._roles[role], fixed=self._roles[role] == 1)
-        before, after = (
-            dim.size - 1 if known(dim.size <= n) else n for n in (self.before, self.size - 1 - self.before)
-        )
+        sides = self.before, self.size - 1 - self.before
+        before, after = (dim.size - 1 if known(dim.size <= n) else n for n in sides)
         return _Side(dim, before, before + 1 + after)
 
     @functools.cached_property
@@ -315,9 +314,8 @@ class LocalResponse:
         window = [[dim_of(self.views, d)] for d in self._roles.values()]
         others = [dim_of(self.views, d) for d in self._order if d not in self._roles.values()]
         inner = dim_of(self.views, self._order[0]) if self._order else _NO_SIDE.dim
-        if not all(known(stride == 1) for stride in inner.strides.values()) or (
-            self._is_looped and self._is_read_across
-        ):
+        is_contiguous = all(known(stride == 1) for stride in inner.strides.values())
+        if not is_contiguous or (self._is_looped and self._is_read_across):
             return 1
         widths = (vector(view, role, *window, others) for role, view in self.views.items())
         return math.gcd(floor_pow2(48 // self._down.taps), *widths)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
 
 from ..._core.geometry import View
-from ..._core.schedule import Config, Schedule, Sizes
-from ..._core.target import Target
+from ..._core.schedule import Config, Schedule
 from ..common.axes import decode
-from ..common.dependent import await_previous
 from ..common.epilogue import real, value_of
+from ..common.ordering import await_previous
 from ..common.space import Dim, extent, leading
-from .reduction import Reduction
+from .problems import Reduction
 from .shared.formula import FormulaArgs
 from .shared.layout import Layout
 from .shared.statistics import store_statistics
@@ -40,31 +39,19 @@ def tritonops_update_running(tensors: Operands, tiling: Tiling, formula: Formula
 
 
 @dataclass(frozen=True)
-class TrackedInstances:
-    """`norm` has stand-ins as its `mean` and `var`, which `build` replaces by scratch memory."""
+class TrackedInstances(Reduction):
+    """Its space has stand-ins as its `mean` and `var`, which `build` replaces by scratch memory."""
 
-    norm: Reduction
-    running_mean: View
-    running_var: View
-
-    def sizes(self) -> Sizes:
-        return self.norm.sizes()
-
-    def heuristic(self, target: Target) -> Config:
-        return self.norm.heuristic(target)
-
-    def candidates(self, target: Target) -> Iterator[Config]:
-        return self.norm.candidates(target)
+    running: Mapping[str, View]  # the mean and the variance, by role
 
     def build(self, config: Config, schedule: Schedule) -> None:
-        space, formula = self.norm.space, self.norm.formula
+        space, formula = self.space, self.formula
         samples, channels = space.views["mean"].shape[:2]
         mean, var = (schedule.allocate((samples, channels), formula.compute_dtype(space)) for _ in range(2))
         stored = replace(space, views={**space.views, "mean": mean, "var": var})
-        replace(self.norm, space=stored).build(config, schedule)
+        Reduction(stored, formula, self.sizes).build(config, schedule)
 
-        views = {"partial_mean": mean, "partial_var": var}
-        views |= {"running_mean": self.running_mean, "running_var": self.running_var}
+        views = {"partial_mean": mean, "partial_var": var, **self.running}
         by_channel = Dim(channels, {role: view.strides[-1] for role, view in views.items()}, True, False)
         by_sample = Dim(samples, {role: channels * role.startswith("partial") for role in views}, False, True)
         rows, batch = leading([by_channel], _CHANNELS if channels > 1 else 1)

@@ -17,7 +17,8 @@ from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
 from ..._core.schedule import Config, Schedule
 from ..._core.symbolic import common_factor, example, is_symbolic, known, larger
 from ..common.axes import number
-from ..common.dependent import admit_next, await_previous
+from ..common.epilogue import name_of_dtype
+from ..common.ordering import admit_next, await_previous
 from . import window_taps
 from .addressing import Place, bounds
 from .fold import INDICES, VALUES, Fold, Tensors, combine, empty, load_taps, merge, merge_lanes, sources_of
@@ -186,15 +187,15 @@ class Bins(Job):
         across = 1 if self.axes[0].pooled else 32 * warps // size
         team = Team(size, across, tuple(members), tuple(pitches), leaps, config["planes"], self._reads_runs)
         covered = [count * each for count, each in zip(members, unrolled, strict=True)]
-        steps = [
-            number(cdiv(n, step), most <= step) for n, most, step in zip(self._loads, self._rungs, covered, strict=True)
-        ]
+        along = zip(self._loads, self._rungs, covered, strict=True)
+        steps = [number(cdiv(n, step), most <= step) for n, most, step in along]
         taps = [self._taps(i, team, unrolled[i]) for i in range(len(steps))]
         blocks = [cdiv(axis.windows.count, each.patch) for axis, each in zip(self.axes, taps, strict=True)]
         _, fold, walk = shared = self.arguments(taps, blocks, 1 if team.runs else self.width, 32 * warps, steps)
 
         outputs, length = math.prod(blocks), math.prod(map(cdiv, self._loads, covered))
-        dtypes = [_torch_dtype(dtype) for dtype in (fold.DTYPE.value, walk.index)[: 2 if tensors.indices else 1]]
+        of_cells = (fold.DTYPE.value, walk.index)[: 2 if tensors.indices else 1]
+        dtypes = [getattr(torch, name_of_dtype(dtype)) for dtype in of_cells]
         part_bytes, usual = self.outputs * sum(dtype.itemsize for dtype in dtypes), example(length)
         affordable = min(max(_SCRATCH_BYTES, self.nbytes // _SCRATCH_SHARE) // part_bytes, _MOST_PARTS)
         idle = self.target.multiprocessors / self._programs(config)
@@ -231,12 +232,11 @@ class Bins(Job):
     def _reads_runs(self) -> bool:
         """Whether to read past the ends of windows, for wider loads. The last vector must still end in the tensor."""
         x, (inner, *outer) = self.tensors.x, self.axes
-        contiguous = (
-            known(inner.strides["x"] == 1) and inner.windows.dilation == 1 and not any(axis.pooled for axis in outer)
-        )
+        contiguous = known(inner.strides["x"] == 1) and inner.windows.dilation == 1
         operands = [role for role in self.tensors.sources[1:] if inner.strides[role]]
         alike = all(known(axis.strides[role] == axis.strides["x"]) for role in operands for axis in self.axes)
-        if not (contiguous and alike) or x.misalignment or (operands and self.target.batch_invariant):
+        is_one_run = contiguous and alike and not any(axis.pooled for axis in outer)
+        if not is_one_run or x.misalignment or (operands and self.target.batch_invariant):
             return False  # an operand that all samples share is alike only in a batch of one
         return self._exact_width < common_factor(x.vector, x.span) <= example(inner.windows.most_taps) // 4
 
@@ -248,9 +248,8 @@ class Bins(Job):
             return self.load_width
         if windows.adaptive or windows.dilation > 1:
             return 1
-        return common_factor(
-            self.load_width, windows.kernel, windows.before, 0 if known(windows.count <= 1) else windows.stride
-        )
+        stride = 0 if known(windows.count <= 1) else windows.stride
+        return common_factor(self.load_width, windows.kernel, windows.before, stride)
 
     @functools.cached_property
     def _loads(self) -> list[int]:
@@ -288,11 +287,8 @@ class Bins(Job):
         windows, width, members = self.axes[i].windows, 1 if i else self.width, team.members[i]
         if not self.axes[i].pooled:
             planes = team.planes if i == self._plane_axis else 1
-            return (
-                window_taps.sliding(windows, planes, known(windows.count % planes == 0))
-                if i
-                else window_taps.vector(width)
-            )
+            runs_fit = known(windows.count % planes == 0)
+            return window_taps.sliding(windows, planes, runs_fit) if i else window_taps.vector(width)
         sure = 0
         is_one_step = self._rungs[i] <= members * unrolled and not is_symbolic(self._loads[i])
         if is_one_step and not team.runs:  # loads then have one place
@@ -312,7 +308,3 @@ class Bins(Job):
                 unrolled[i] = min(floor_pow2(unroll), each if each <= 4 else max(4, floor_pow2(each // 2)))
                 unroll //= unrolled[i]
         return members, unrolled
-
-
-def _torch_dtype(dtype: tl.dtype) -> torch.dtype:
-    return getattr(torch, f"{'float' if dtype.is_floating() else 'int'}{dtype.primitive_bitwidth}")

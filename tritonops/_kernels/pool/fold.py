@@ -13,12 +13,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.activation import Activation, parse_activation
-from ..._core.geometry import View
+from ..._core.fused import Activation, parse_activation
+from ..._core.geometry import View, accumulator
 from ..._core.windows import Counted
 from ..common.affine import affine
 from ..common.axes import Constant, constants
-from ..common.epilogue import Activate, Real, accumulator, activate, real, triton_dtype
+from ..common.epilogue import Activate, Real, activate, real, triton_dtype
 from ..common.power import Power, raised
 from .indices import across_lanes, in_any_order, in_order
 
@@ -157,16 +157,9 @@ def sources_of(tensors: Tensors) -> tl.tuple:
 
 @triton.jit
 def _prologue(loaded: tl.tuple, fold: Fold) -> tl.tensor:
-    x = affine(
-        loaded[0],
-        loaded[fold.PRE_BIAS] if fold.PRE_BIAS > 0 else None,
-        loaded[fold.PRE_MEAN] if fold.PRE_MEAN > 0 else None,
-        loaded[fold.PRE_VAR] if fold.PRE_VAR > 0 else None,
-        fold.pre_eps,
-        loaded[fold.PRE_MUL] if fold.PRE_MUL > 0 else None,
-        loaded[fold.PRE_ADD] if fold.PRE_ADD > 0 else None,
-    )
-    return activate(x, fold.pre_activation)
+    places = (fold.PRE_BIAS, fold.PRE_MEAN, fold.PRE_VAR, fold.PRE_MUL, fold.PRE_ADD)
+    operands = [loaded[place] if place > 0 else tl.zeros((), fold.DTYPE) for place in places]
+    return activate(affine(loaded[0], *operands, fold.pre_eps), fold.pre_activation)
 
 
 @triton.jit

@@ -19,9 +19,8 @@ def _factor(output: tl.tensor, extents: tl.tuple, AXIS: tl.constexpr, fold: Fold
         start, stop = bounds(output, extents, AXIS, WALK)
         factor /= tl.maximum((stop - start + (TAPS.dilation - 1)) // TAPS.dilation, 1).to(fold.RESULT_DTYPE)
     elif fold.stretches[AXIS] is not None:
-        factor = tl.where(
-            output < extents[AXIS].count - 1, factor, factor * value_of(fold.stretches[AXIS], factor.dtype)
-        )
+        is_inner = output < extents[AXIS].count - 1
+        factor = tl.where(is_inner, factor, factor * value_of(fold.stretches[AXIS], factor.dtype))
     return factor
 
 

@@ -16,7 +16,7 @@ from ..._core.schedule import Config, Schedule
 from ..._core.symbolic import known, larger, smaller
 from ..._core.windows import Windows
 from ..common.axes import Number, decode, number
-from ..common.dependent import await_previous
+from ..common.ordering import await_previous
 from . import window_taps
 from .addressing import Place
 from .fold import Fold, Tensors

@@ -25,11 +25,8 @@ class Pooling:
     tensors: Tensors
     reducer: Reducer
     windows: Sequence[Windows]
-    tuning_sizes: Sizes
+    sizes: Sizes
     reduction: Problem | None = None  # the same call as a norm's reduction, where it is one
-
-    def sizes(self) -> Sizes:
-        return self.tuning_sizes
 
     @property
     def summed(self) -> list[int]:

@@ -14,14 +14,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._core.geometry import View, cdiv, ceil_pow2, clamp
+from ..._core.geometry import View, accumulator, cdiv, ceil_pow2, clamp
 from ..._core.schedule import Config, Schedule
 from ..._core.symbolic import common_factor, example, is_symbolic, known, larger, smaller
 from ..common.axes import Constant, Number, constants, decode, index_type, number, stride_of
-from ..common.dependent import admit_next, await_previous
-from ..common.epilogue import Real, accumulator, real, triton_dtype, value_of
-from ..common.fence import issue_loads
-from ..common.reproducible import reproducible_sum
+from ..common.epilogue import Real, normal_eps, triton_dtype, value_of
+from ..common.ordering import admit_next, await_previous, issue_loads
+from ..common.reductions import largest, reproducible_sum
 
 LOADS = 8  # vectors that a thread has in flight
 _SCANNED = 4  # elements of the mask that a thread looks at in one step
@@ -161,10 +160,8 @@ def _scan_mask(
         first, last = tl.where(counts, tl.minimum(first, token), first), tl.where(counts, token + 1, last)
         seen += counts.to(pool.INDEX)
         positions += tl.where(counts, token - origin + 1, 0)
-    count = tl.sum(seen)
-    return Share(
-        origin, tl.min(first), tl.max(last), count, tl.sum(positions) if pool.MODE == "weighted_mean" else count
-    )
+    count, start, end = tl.sum(seen), tl.min(first), tl.max(last)
+    return Share(origin, start, end, count, tl.sum(positions) if pool.MODE == "weighted_mean" else count)
 
 
 @triton.jit
@@ -223,9 +220,8 @@ def _merged(tensors: Tensors, pool: Pool, sequence: tl.tensor, col: tl.tensor) -
     for first in range(0, splits, pool.ROWS):
         split = first + tl.arange(0, pool.ROWS)[:, None]
         part, exists = sequence * splits + split, split < splits
-        values = tl.load(
-            tensors.partials + part * pool.strides.PITCH + col, exists & (col < pool.strides.PITCH), pool.FILL
-        )
+        pointers = tensors.partials + part * pool.strides.PITCH + col
+        values = tl.load(pointers, exists & (col < pool.strides.PITCH), pool.FILL)
         weights += tl.load(tensors.weights + part, exists, 0)
         totals = _combine(totals, values, pool)
     weight = tl.sum(weights)
@@ -246,9 +242,8 @@ def _sum(x: tl.tensor, AXIS: tl.constexpr, pool: Pool) -> tl.tensor:
 def _fold_rows(totals: tl.tensor, pool: Pool) -> tl.tensor:
     if pool.ROWS == 1:
         total = totals
-    elif pool.MODE == "max":  # tl.max drops NaN
-        nan = tl.sum(tl.where(totals == totals, 0.0, totals), 0, keep_dims=True)
-        total = tl.where(nan == 0, tl.max(totals, 0, keep_dims=True), nan)
+    elif pool.MODE == "max":
+        total = largest(totals, 0)
     else:
         total = _sum(totals, 0, pool)
     return total
@@ -327,10 +322,8 @@ class Sequences:
         warps = clamp(cols * ceil_pow2(most) // (32 * 8), 1, 16)
         rows = clamp(32 * warps * _MERGE_ELEMENTS // cols, 1, ceil_pow2(most))
         programs = batch * (1 if self.normalize else cdiv(self.width, cols))
-        pool, second = (
-            self._pool(schedule, splits, rows, cols, 1, 1, warps),
-            Tensors(None, None, None, self.y, partials, weights),
-        )
+        pool = self._pool(schedule, splits, rows, cols, 1, 1, warps)
+        second = Tensors(None, None, None, self.y, partials, weights)
         return schedule.launch(tritonops_merge_sequences, programs, second, pool, warps=warps, dependent=True)
 
     @property
@@ -346,26 +339,25 @@ class Sequences:
         self, schedule: Schedule, splits: int, rows: int, cols: int, chunks: int, unroll: int, warps: int
     ) -> Pool:
         def strides(view: View | None) -> tuple[Number, ...]:
-            is_wide = not (view and view is self.mask and is_symbolic(*view.strides))  # too small for a variant
-            unit = (
-                common_factor(self.x.vector, *(n for n in view.strides if not known(n == 1))) if view and is_wide else 1
-            )
-            return tuple(stride_of(n, unit) for n in (view.strides if view else ()))
+            if view is None:
+                return ()
+            is_wide = not (view is self.mask and is_symbolic(*view.strides))  # too small for a variant
+            unit = common_factor(self.x.vector, *(n for n in view.strides if not known(n == 1))) if is_wide else 1
+            return tuple(stride_of(n, unit) for n in view.strides)
 
         offsets = stride_of(self.offsets.strides[0] if self.offsets else 1, 1)
         views = [view for view in (self.x, self.mask, self.offsets, self.y) if view]
         spans = [View("", view.dtype, (view.span,), (1,)) for view in views]  # a packed input's elements repeat
         index = index_type(spans, self.x.shape[1] + (self.prompt or 0), self.y.shape[0] * splits * self._pitch)
         return Pool(
-            Strides(strides(self.x), strides(self.mask), strides(self.y), offsets, tl.constexpr(self._pitch)),
-            number(self.x.shape[1]),
-            None if self.prompt is None else number(self.prompt),
-            number(splits, fixed=known(splits == 1)),
-            real(max(self.eps, torch.finfo(self._compute).tiny) if self.eps > 0 else self.eps, self._compute),
-            tuple(map(tl.constexpr, range(chunks))),
-            **constants(
-                WIDTH=self.width, MODE=self.mode, NORMALIZE=self.normalize, ROWS=rows, COLS=cols, UNROLL=unroll
-            ),
+            strides=Strides(strides(self.x), strides(self.mask), strides(self.y), offsets, tl.constexpr(self._pitch)),
+            tokens=number(self.x.shape[1]),
+            prompt=None if self.prompt is None else number(self.prompt),
+            splits=number(splits, fixed=known(splits == 1)),
+            eps=normal_eps(self.eps, self._compute),
+            each_chunk=tuple(map(tl.constexpr, range(chunks))),
+            **constants(WIDTH=self.width, MODE=self.mode, NORMALIZE=self.normalize),
+            **constants(ROWS=rows, COLS=cols, UNROLL=unroll),
             **constants(SCAN=32 * warps * _SCANNED, FILL=-torch.inf if self.mode == "max" else 0.0),
             DTYPE=tl.constexpr(triton_dtype(self._compute)),
             INDEX=index,

@@ -14,7 +14,7 @@ from ..._core.geometry import View, cdiv
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.target import Target
 from ..common.axes import Constant, Number, Step, constants, decode, dim_of, index_type, number, offset, steps
-from ..common.dependent import await_previous
+from ..common.ordering import await_previous
 
 _CLEARED_BYTES = 16384  # by one program
 
@@ -73,10 +73,7 @@ class Unpooling:
     indices: View
     y: View
     rank: int
-    tuning_sizes: Sizes
-
-    def sizes(self) -> Sizes:
-        return self.tuning_sizes
+    sizes: Sizes
 
     def heuristic(self, target: Target) -> Config:
         return Config.of("scatter", block=512, warps=4)
@@ -104,7 +101,5 @@ class Unpooling:
             INDEX=index_type((x, self.indices, y)),
             **constants(BLOCK=config["block"], DEPENDENT=dependent),
         )
-        programs, tensors = cdiv(x.numel, config["block"]), Tensors(x, self.indices, y)
-        schedule.launch(
-            tritonops_unpool_scatter, programs, tensors, walk, warps=config["warps"], dependent=True, asserts=True
-        )
+        programs, tensors, warps = cdiv(x.numel, config["block"]), Tensors(x, self.indices, y), config["warps"]
+        schedule.launch(tritonops_unpool_scatter, programs, tensors, walk, warps=warps, dependent=True, asserts=True)

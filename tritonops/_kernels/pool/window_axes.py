@@ -131,9 +131,8 @@ class Job:
     @functools.cached_property
     def streams(self) -> int:
         """How many of the sources are loaded for each tap, not once for a window."""
-        return max(
-            1, sum(any(axis.strides[role] for axis in self.axes if axis.pooled) for role in self.tensors.sources)
-        )
+        pooled = [axis for axis in self.axes if axis.pooled]
+        return max(1, sum(any(axis.strides[role] for axis in pooled) for role in self.tensors.sources))
 
     @functools.cached_property
     def load_width(self) -> int:
@@ -155,9 +154,8 @@ class Job:
         is_constant = self.is_tailored and not steps if inner.pooled else inner.fixed
 
         def stride(i: int, role: str) -> Number:
-            row, width = (
-                (inner.windows.size, load_width) if role in self.tensors.sources else (inner.windows.count, store_width)
-            )
+            is_read = role in self.tensors.sources
+            row, width = (inner.windows.size, load_width) if is_read else (inner.windows.count, store_width)
             n = self.axes[i].strides.get(role, 0)
             return number(n, is_constant and i == 1 and known(n == row), width) if i else stride_of(n, 1)
 
@@ -165,11 +163,8 @@ class Job:
         for i, axis in enumerate(self.axes):
             windows, fixed, compiled = axis.windows, is_constant and i == 0, not steps or not axis.pooled
             varies = tuple(role == "x" or axis.strides[role] != 0 for role in self.tensors.sources)
-            described.append(
-                replace(
-                    taps[i], dilation=windows.dilation, adaptive=windows.adaptive, counted=axis.counted, varies=varies
-                )
-            )
+            placed = replace(taps[i], dilation=windows.dilation, adaptive=windows.adaptive)
+            described.append(replace(placed, counted=axis.counted, varies=varies))
             # Nothing divides by the blocks of the outermost axis, unless it has bins.
             is_unused = is_symbolic(blocks[i]) and i + 1 == len(self.axes) and not windows.adaptive
             magic, fraction, shift = _reciprocal(example(blocks[i]) if is_unused else blocks[i], fixed)

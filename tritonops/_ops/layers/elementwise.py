@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation, parse_activation
+from ..._core.fused import Activation
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, autocast_to_float32
 from ..._integration.operator import operator
@@ -26,7 +26,6 @@ def _binary(
     """`role` is the other operand's part in the epilogue: "post_add" or "post_mul"."""
     tensor, number = (other, None) if isinstance(other, Tensor) else (None, other)
     require_floats(input=input, other=tensor)
-    parse_activation(activation)
     shape = input.shape if tensor is None else torch.broadcast_shapes(input.shape, tensor.shape)
     dtype = input.dtype if tensor is None else torch.result_type(input, tensor)
     leads = tensor is None or tuple(input.shape) == tuple(shape)
@@ -62,7 +61,6 @@ def mul(input: Tensor, other: Tensor | float, *, activation: Activation = None, 
 def activate(input: Tensor, activation: Activation, *, out: Tensor | None = None) -> Call:
     """One of the activations that the other ops can fuse, on its own."""
     require_floats(input=input)
-    parse_activation(activation)
     return Call(
         [formatted_like(input)],
         lambda views: elementwise({"x": views["input"], "y": views["result"]}, Formula(activation=activation), []),
@@ -101,6 +99,5 @@ def softmax(
         formula = Formula("exp", "sum", "norm", sum_dtype=rounded)
         return reduction({"x": views["input"], "y": views["result"]}, formula, dims, fixed=())
 
-    return Call(
-        [formatted_like(input, dtype=rounded)], lower, lambda dtype: [torch.softmax(input.to(rounded).to(dtype), dim)]
-    )
+    result = formatted_like(input, dtype=rounded)
+    return Call([result], lower, lambda dtype: [torch.softmax(input.to(rounded).to(dtype), dim)])

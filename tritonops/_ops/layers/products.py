@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from ..._core.geometry import View
 from ..._core.schedule import Problem, Sizes
+from ..._core.windows import Windows
 from ..._integration.definition import Facts, Family, autocast_to_half
 from ..._integration.operator import operator
 from ..._integration.schema import Ints
 from ..._kernels.common.axes import dim_of
 from ..._kernels.common.space import Dim, extent
-from ..._kernels.gemm.conv import Convolution, Side
+from ..._kernels.gemm.conv import Convolution
 from ..._kernels.gemm.depthwise import MOST_TAPS, Depthwise
 from ..._kernels.gemm.fusions import PROLOGUE, Fusions, parts_samples
 from ..._kernels.gemm.product import Product
@@ -94,7 +95,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Call:
     return Call([contiguous(shape, input.dtype)], lower, lambda dtype: [input.to(dtype) @ other.to(dtype)])
 
 
-@operator(Facts("matrix products", module=nn.Linear, autocast=autocast_to_half, settings=_matmul_tf32))
+@operator(Facts("matrix products", module=nn.Linear, autocast=autocast_to_half, settings=_matmul_tf32, is_layer=True))
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **keywords: Unpack[LayerSteps]) -> Call:
     """`activation(norm(prologue(input) @ weight.T + bias) + post_add)`, rounded once."""
     require_floats(input=input, weight=weight)
@@ -120,7 +121,7 @@ def _convolution_family(arguments: Arguments) -> Family:
     return "depthwise convolution" if arguments["groups"] == arguments["input"].shape[-3] > 1 else "dense convolution"
 
 
-@operator(Facts(_convolution_family, module=nn.Conv2d, autocast=autocast_to_half, settings=_conv_tf32))
+@operator(Facts(_convolution_family, module=nn.Conv2d, autocast=autocast_to_half, settings=_conv_tf32, is_layer=True))
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -140,19 +141,14 @@ def conv2d(
     require_shape(weight.shape[:1], bias=bias)
     strides, dilations = per_dimension("stride", stride, 2), per_dimension("dilation", dilation, 2)
     pads = resolve_padding(padding, input.shape[-2:], weight.shape[2:], strides, dilations)
-    sides = []
-    for size, taps, s, d, (before, after) in zip(
-        input.shape[-2:], weight.shape[2:], strides, dilations, pads, strict=True
-    ):
-        slack = size + before + after - d * (taps - 1) - 1
-        if slack < 0:
-            raise RuntimeError(
-                f"weight of shape {tuple(weight.shape)} with dilation {dilation} is larger than "
-                f"input of shape {tuple(input.shape)} with padding {padding!r}"
-            )
-        sides.append(Side(size, slack // s + 1, taps, s, d, before))
-    height, width = sides
-    shape = (*input.shape[:-3], weight.shape[0], height.outputs, width.outputs)
+    geometry = zip(input.shape[-2:], weight.shape[2:], strides, dilations, pads, strict=True)
+    height, width = (Windows.sliding(*each, ceil_mode=False) for each in geometry)
+    if any(side.before + side.size + side.after < side.span for side in (height, width)):
+        raise RuntimeError(
+            f"weight of shape {tuple(weight.shape)} with dilation {dilation} is larger than "
+            f"input of shape {tuple(input.shape)} with padding {padding!r}"
+        )
+    shape = (*input.shape[:-3], weight.shape[0], height.count, width.count)
     steps = Steps(input, formatted_like(input, shape), keywords, channel_dim=-3)
 
     def lower(views: Views) -> Problem:
@@ -161,7 +157,7 @@ def conv2d(
         operands["weight"], full = filters.expand(filters.shape), operands["y"].shape
         convolution = Convolution(operands, height.plain(), width.plain(), int(groups))
         sizes = Sizes((*filters.shape, int(groups), *strides, *dilations), (full[0], *full[2:]))
-        if filters.shape[1] == 1 and full[1] // groups < 16 and width.taps <= MOST_TAPS:
+        if filters.shape[1] == 1 and full[1] // groups < 16 and width.kernel <= MOST_TAPS:
             return Depthwise(convolution, steps.fusions, sizes)
         return Product.of_convolution(convolution, steps.fusions, _conv_tf32(), sizes)
 

@@ -9,10 +9,9 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation, parse_activation
-from ..._core.geometry import View
+from ..._core.fused import Activation
+from ..._core.geometry import View, accumulator
 from ..._core.schedule import Problem
-from ..._kernels.common.epilogue import accumulator
 from ..._kernels.gemm.fusions import NORM, PROLOGUE, Fusions
 from ..._reference.fused import activate, affine, prologue
 from ..._runtime.planning import Call, Result, Views
@@ -63,8 +62,6 @@ class Steps:
             norm_eps=keywords["norm_eps"],
             statistic="mean" if keywords["statistic"] is None else keywords["statistic"],
         )
-        parse_activation(self.fusions.activation)
-        parse_activation(self.fusions.pre_activation, "pre_activation")
         require_broadcast(result.shape, **self._given("post_add"))
         require_shape(self._channels, **self._given(*NORM))
         require_broadcast(self._by_sample(input.shape), **self._given(*PROLOGUE))
@@ -75,9 +72,8 @@ class Steps:
             raise ValueError(f"statistic must be one of {', '.join(_STATISTICS)}, got {self.fusions.statistic!r}")
         if keywords["statistic"] is not None and not self._has_statistics:
             raise ValueError(f"statistic={self.fusions.statistic!r} needs return_statistics=True")
-        if self._has_statistics and not (
-            has_channels and self._pixel_dims and all(result.shape[d] != 0 for d in self._pixel_dims)
-        ):
+        pixels = [result.shape[d] for d in self._pixel_dims]
+        if self._has_statistics and not (has_channels and pixels and all(n != 0 for n in pixels)):
             raise RuntimeError(f"return_statistics needs a result with pixels and channels, got shape {result.shape}")
 
     def operands(self, views: Views) -> tuple[dict[str, View], dict[str, View]]:

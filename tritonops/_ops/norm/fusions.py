@@ -9,14 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation, parse_activation
 from ..._core.fused import EPILOGUE, OPERANDS, PROLOGUE, Steps
-from ..._core.geometry import View
+from ..._core.geometry import View, accumulator
 from ..._core.schedule import Problem, Sizes
-from ..._kernels.common.epilogue import accumulator
 from ..._kernels.common.space import Space
-from ..._kernels.norm.elementwise import Elementwise
-from ..._kernels.norm.reduction import Reduction
+from ..._kernels.norm.problems import Elementwise, Reduction
 from ..._kernels.norm.shared.formula import Formula
 from ..._reference.fused import activate, take_steps
 from ..._runtime.planning import Call, Result, Views, result_slot
@@ -56,20 +53,24 @@ def along(views: Views, dims: Collection[int], **roles: str) -> dict[str, View]:
     return {role: views[name].spread(list(dims), shape) for role, name in roles.items() if name in views}
 
 
+def parameters(views: Views, dims: Collection[int]) -> dict[str, View]:
+    return along(views, dims, weight="weight", bias="bias")
+
+
 def rms_eps(eps: float | None, dtype: torch.dtype) -> float:
     """torch's default is that of the dtype in which it accumulates."""
     return torch.finfo(accumulator(dtype)).eps if eps is None else eps
 
 
-def require_weight(weight: Tensor | None, weight_offset: float) -> None:
+def rms_formula(weight: Tensor | None, weight_offset: float, eps: float | None, dtype: torch.dtype) -> Formula:
     if weight_offset and weight is None:
         raise ValueError(f"weight_offset={weight_offset} needs a weight, got None")
+    return Formula("square", eps=rms_eps(eps, dtype), weight_offset=weight_offset or None)
 
 
-def gate_role(input: Tensor, gate: Tensor, activation: Activation, first: bool) -> str:
+def gate_role(input: Tensor, gate: Tensor, first: bool) -> str:
     """Checks a gate. The kernels take it as one of their two factors, to which they apply its activation."""
     require_shape(input.shape, gate=gate)
-    parse_activation(activation, "gate_activation")
     return "pre_mul" if first else "post_mul"
 
 
@@ -83,7 +84,6 @@ class Fusions:
         self._offset, self._scale = given.get("post_mul_offset", 0.0), given.get("post_scale")
         require_floats(input=input)
         require_broadcast(input.shape, **self._tensors)
-        parse_activation(given.get("activation"))
         if self._has_sum and self._tensors.keys().isdisjoint(PROLOGUE):
             asked = "return_sum=True" if given.get("return_sum") else "sum_out"
             raise ValueError(f"{asked} needs a pre_add, a pre_bias or a pre_mul, got None")
@@ -104,6 +104,10 @@ class Fusions:
     def formula(self, formula: Formula) -> Formula:
         formula = replace(formula, post_scale=self._scale, factor=self._offset or None)
         return replace(formula, activation=self._given.get("activation"), sum_dtype=self.dtype)
+
+    def reducing(self, norm: Formula, dims: Collection[int], fixed: Collection[int]) -> Callable[[Views], Problem]:
+        """The lowering of a norm over `dims`, along which its parameters lie too."""
+        return lambda views: reduction(self.operands(views) | parameters(views, dims), self.formula(norm), dims, fixed)
 
     def call(
         self, result: Result, lower: Callable[[Views], Problem], norm: Callable[[Tensor], Tensor],

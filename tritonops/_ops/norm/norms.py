@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ..._compat.dispatch import autocast_covers
 from ..._core.fused import PROLOGUE, Fused
+from ..._core.geometry import accumulator
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, Sharding, autocast_to_float32
 from ..._integration.operator import operator
 from ..._integration.schema import Ints, Shape
-from ..._kernels.common.epilogue import accumulator
 from ..._kernels.norm.shared.formula import Formula, Scale
 from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
@@ -29,9 +29,10 @@ from ..checks import (
     require_shape,
 )
 from ..shards import ANYWHERE, BY_SAMPLES, over
-from .fusions import Fusions, along, elementwise, reduction, require_weight, rms_eps
+from .fusions import Fusions, along, elementwise, parameters, reduction, rms_formula
 
 _BY_ROWS = Sharding(lambda arguments, rank: range(rank - len(arguments["normalized_shape"]), rank))
+_BY_PIXELS = Sharding(lambda _, rank: [1], by_channel=True)
 
 
 def _trailing_dims(input: Tensor, normalized_shape: Shape, too_short: type[Exception]) -> range:
@@ -44,7 +45,7 @@ def _trailing_dims(input: Tensor, normalized_shape: Shape, too_short: type[Excep
     return range(input.dim() - len(shape), input.dim())
 
 
-@operator(Facts("row norms", _BY_ROWS, nn.LayerNorm, autocast_to_float32, by_rows=True))
+@operator(Facts("row norms", _BY_ROWS, nn.LayerNorm, autocast_to_float32, by_rows=True, statistic="variance"))
 def layer_norm(
     input: Tensor,
     normalized_shape: Shape,
@@ -58,11 +59,7 @@ def layer_norm(
     dims = _trailing_dims(input, normalized_shape, RuntimeError)
     require_shape(normalized_shape, weight=weight, bias=bias)
 
-    def lower(views: Views) -> Problem:
-        operands = fused.operands(views) | along(views, dims, weight="weight", bias="bias")
-        return reduction(operands, fused.formula(Formula(eps=eps)), dims, fixed=dims)
-
-    result = contiguous(input.shape, input.dtype)
+    result, lower = contiguous(input.shape, input.dtype), fused.reducing(Formula(eps=eps), dims, fixed=dims)
     return fused.call(result, lower, lambda s: reference.layer_norm(s, normalized_shape, weight, bias, eps))
 
 
@@ -83,19 +80,17 @@ def rms_norm(
     fused = Fusions(input, keywords)
     dims = _trailing_dims(input, normalized_shape, ValueError)
     require_shape(normalized_shape, weight=weight)
-    require_weight(weight, weight_offset)
-    epsilon = rms_eps(eps, fused.dtype)
-
-    def lower(views: Views) -> Problem:
-        formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None)
-        operands = fused.operands(views) | along(views, dims, weight="weight")
-        return reduction(operands, fused.formula(formula), dims, fixed=dims)
-
-    result = contiguous(input.shape, input.dtype)
-    return fused.call(result, lower, lambda s: reference.rms_norm(s, normalized_shape, weight, epsilon, weight_offset))
+    formula = rms_formula(weight, weight_offset, eps, fused.dtype)
+    result, lower = contiguous(input.shape, input.dtype), fused.reducing(formula, dims, fixed=dims)
+    return fused.call(result, lower, lambda s: reference.rms_norm(s, len(dims), weight, formula.eps, weight_offset))
 
 
-@operator(Facts("channel norms", BY_SAMPLES, nn.GroupNorm, autocast_to_float32, costly_in_torch=True))
+@operator(
+    Facts(
+        "channel norms", BY_SAMPLES, nn.GroupNorm, autocast_to_float32,
+        statistic="variance", planar_in_torch=True, costly_in_torch=True,
+    )
+)  # fmt: skip
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -119,7 +114,7 @@ def group_norm(
     require_shape((channels,), weight=weight, bias=bias)
 
     def lower(views: Views) -> Problem:
-        operands = fused.operands(views) | along(views, [1], weight="weight", bias="bias")
+        operands = fused.operands(views) | parameters(views, [1])
         grouped = {role: view.unflatten(1, int(num_groups)) for role, view in operands.items()}
         return reduction(grouped, fused.formula(Formula(eps=eps)), range(2, input.dim() + 1), fixed=(1, 2))
 
@@ -130,7 +125,7 @@ class OverChannels(Fused, total=False):
     uncentred: bool
 
 
-@operator(Facts("row norms", Sharding(lambda _, rank: [1], by_channel=True), autocast=autocast_to_float32))
+@operator(Facts("row norms", _BY_PIXELS, autocast=autocast_to_float32, statistic="variance"))
 def channel_layer_norm(
     input: Tensor,
     weight: Tensor | None = None,
@@ -145,16 +140,9 @@ def channel_layer_norm(
     fused, uncentred = Fusions(input, keywords), keywords.get("uncentred", False)
     require_rank(input, 2)
     require_shape(input.shape[1:2], weight=weight, bias=bias)
-
-    def lower(views: Views) -> Problem:
-        operands = fused.operands(views) | along(views, [1], weight="weight", bias="bias")
-        formula = Formula("square" if uncentred else "centred", eps=eps)
-        return reduction(operands, fused.formula(formula), [1], fixed=[1])
-
-    def norm(s: Tensor) -> Tensor:
-        return reference.channel_layer_norm(s, weight, bias, eps, uncentred)
-
-    return fused.call(formatted_like(input), lower, norm)
+    formula = Formula("square" if uncentred else "centred", eps=eps)
+    result, lower = formatted_like(input), fused.reducing(formula, [1], fixed=[1])
+    return fused.call(result, lower, lambda s: reference.channel_layer_norm(s, weight, bias, eps, uncentred))
 
 
 def model_dims(input: Tensor) -> list[int]:
@@ -176,10 +164,8 @@ def mean_variance_norm(
     fused = Fusions(input, keywords)
     reduced = dimensions("dims", dims, input.dim())
 
-    def lower(views: Views) -> Problem:
-        scale: Scale = "none" if not normalize_variance else "rsqrt" if eps_inside_sqrt else "sqrt_plus"
-        formula = fused.formula(Formula(scale=scale, eps=eps))
-        return reduction(fused.operands(views), formula, reduced, model_dims(input))
+    scale: Scale = "none" if not normalize_variance else "rsqrt" if eps_inside_sqrt else "sqrt_plus"
+    lower = fused.reducing(Formula(scale=scale, eps=eps), reduced, model_dims(input))
 
     def norm(s: Tensor) -> Tensor:
         return reference.mean_variance_norm(s, reduced, eps, normalize_variance, eps_inside_sqrt)
@@ -201,11 +187,8 @@ def moments(input: Tensor, dims: Ints, keepdim: bool = False) -> Call:
             statistics = along(views, kept, mean="result", var="result1")
         return reduction({"x": views["input"]} | statistics, Formula(), reduced, model_dims(input))
 
-    return Call(
-        [contiguous(shape, accumulator(input.dtype))] * 2,
-        lower,
-        lambda dtype: [moment.reshape(shape) for moment in reference.moments(input.to(dtype), reduced)],
-    )
+    results = [contiguous(shape, accumulator(input.dtype))] * 2
+    return Call(results, lower, lambda dtype: [m.reshape(shape) for m in reference.moments(input.to(dtype), reduced)])
 
 
 @operator(Facts("other norms", ANYWHERE))
@@ -223,8 +206,7 @@ def standardize(
     require_broadcast(input.shape, mean=mean, var=var, weight=weight, bias=bias)
 
     def lower(views: Views) -> Problem:
-        names = {"mean": "mean", "var": "var", "weight": "weight", "bias": "bias"}
-        operands = fused.operands(views) | {role: views[name] for role, name in names.items() if name in views}
+        operands = fused.operands(views) | {role: views.get(role) for role in ("mean", "var", "weight", "bias")}
         return elementwise(operands, fused.formula(Formula(eps=eps)), model_dims(input))
 
     return fused.call(formatted_like(input), lower, lambda s: reference.standardize(s, mean, var, weight, bias, eps))

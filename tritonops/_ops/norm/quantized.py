@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._core.fused import PROLOGUE
-from ..._core.geometry import View, dense_strides
+from ..._core.geometry import dense_strides
 from ..._core.quantized import (
     BLOCK_SIZES,
     E4M3,
@@ -34,7 +34,7 @@ from ..._reference import norms as reference
 from ..._reference.quantization import divisors, scales_of, swizzled
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, require_rank, require_shape
-from .fusions import Fusions, along, gate_role, over_rows, require_weight, rms_eps
+from .fusions import Fusions, gate_role, over_rows, parameters, rms_formula
 
 
 def _traced(arguments: Arguments, op: Callable[[Arguments], Any]) -> Any:
@@ -67,11 +67,9 @@ def quantized_rms_norm(
     """
     quantizer = _Quantizer(input, keywords)
     require_shape(input.shape[-1:], weight=weight)
-    require_weight(weight, weight_offset)
-    epsilon = rms_eps(eps, quantizer.fused.dtype)
-    formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None)
+    formula = rms_formula(weight, weight_offset, eps, quantizer.fused.dtype)
     if (gate := keywords.get("gate")) is None:
-        return quantizer.call(formula, lambda s: reference.rms_norm(s, s.shape[-1:], weight, epsilon, weight_offset))
+        return quantizer.call(formula, lambda s: reference.rms_norm(s, 1, weight, formula.eps, weight_offset))
     activation, first = keywords["gate_activation"], keywords["gate_first"]
     for name in PROLOGUE if first else ("pre_mul", "post_mul"):
         if keywords.get(name) is not None:
@@ -79,11 +77,9 @@ def quantized_rms_norm(
 
     def gated(s: Tensor) -> Tensor:
         scale = weight.to(s.dtype) + weight_offset if weight is not None and weight_offset else weight
-        return reference.gated_rms_norm(s, gate, scale, epsilon, activation, first, groups=1)
+        return reference.gated_rms_norm(s, gate, scale, formula.eps, activation, first, groups=1)
 
-    return quantizer.call(
-        replace(formula, gate_activation=activation), gated, gate_role(input, gate, activation, first)
-    )
+    return quantizer.call(replace(formula, gate_activation=activation), gated, gate_role(input, gate, first))
 
 
 @operator(_FACTS)
@@ -118,16 +114,15 @@ class _Quantizer:
 
         def lower(views: Views) -> Problem:
             operands = self.fused.operands(views, before_sum=1 + len(scales))
-            operands |= along(views, [len(rows)], weight="weight", bias="bias")
+            operands |= parameters(views, [len(rows)])
             operands |= {gate: views["gate"]} if gate else {}
             operands["y"] = replace(operands["y"], dtype=torch.int8)
             if scale := views.get("scale") or views.get("global_scale"):
                 operands["static_scale"] = replace(scale, shape=(), strides=())
             flat = views["result1"] if format.swizzled else None
             if flat:  # the kernel finds a scale's place from its row's number, which these strides give
-                operands["scales"] = View(
-                    flat.slot, torch.uint8, (*rows, 1), (*dense_strides(rows), 0), flat.misalignment
-                )
+                strides = (*dense_strides(rows), 0)
+                operands["scales"] = replace(flat, dtype=torch.uint8, shape=(*rows, 1), strides=strides)
             elif scales:
                 is_float32 = format.scales_dtype == torch.float32
                 operands["scales"] = views["result1"] if is_float32 else replace(views["result1"], dtype=torch.uint8)

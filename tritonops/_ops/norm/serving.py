@@ -7,19 +7,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..._core.activation import Activation
+from ..._core.fused import Activation
 from ..._core.geometry import View
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts
 from ..._integration.operator import operator
 from ..._kernels.norm.last_steps.rotation import Rotation
-from ..._kernels.norm.shared.formula import Formula
 from ..._kernels.norm.shared.tiles import ANGLES
 from ..._reference import norms as reference
 from ..._runtime.planning import Call, Views
 from ..checks import contiguous, require_broadcast, require_floats, require_rank, require_shape
 from ..shards import BY_ROWS
-from .fusions import along, gate_role, over_rows, reduction, require_weight, rms_eps
+from .fusions import gate_role, over_rows, parameters, reduction, rms_formula
 
 
 @operator(Facts("row norms", BY_ROWS, by_rows=True))
@@ -41,22 +40,22 @@ def gated_rms_norm(
     """
     require_floats(input=input)
     require_rank(input, 1)
-    role = gate_role(input, gate, gate_activation, gate_first)
+    role = gate_role(input, gate, gate_first)
     require_shape(input.shape[-1:], weight=weight)
-    width, last, epsilon = input.shape[-1], input.dim() - 1, rms_eps(eps, input.dtype)
+    width, last = input.shape[-1], input.dim() - 1
+    formula = replace(rms_formula(weight, 0.0, eps, input.dtype), gate_activation=gate_activation)
     if group_size is not None and (group_size <= 0 or width % group_size != 0):
         raise ValueError(f"group_size must be a positive divisor of input's last size, {width}, got {group_size}")
     groups = 1 if group_size is None or width == 0 else width // group_size
 
     def lower(views: Views) -> Problem:
-        operands = {"x": views["input"], "y": views["result"], role: views["gate"]}
-        operands |= along(views, [last], weight="weight")
+        operands = {"x": views["input"], "y": views["result"], role: views["gate"]} | parameters(views, [last])
         grouped = {role: view.unflatten(last, int(groups)) for role, view in operands.items()}
-        formula = Formula("square", eps=epsilon, gate_activation=gate_activation)
         return reduction(grouped, formula, [last + 1], fixed=[last, last + 1])
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
-        return [reference.gated_rms_norm(input.to(dtype), gate, weight, epsilon, gate_activation, gate_first, groups)]
+        x = input.to(dtype)
+        return [reference.gated_rms_norm(x, gate, weight, formula.eps, gate_activation, gate_first, groups)]
 
     return Call([contiguous(input.shape, input.dtype)], lower, compute, in_place=("input", "gate"))
 
@@ -87,8 +86,7 @@ def rotary_rms_norm(
     require_floats(input=input)
     require_rank(input, 1)
     require_broadcast(input.shape, weight=weight)
-    require_weight(weight, weight_offset)
-    size, epsilon = _rotated_size(input, rotary_dim), rms_eps(eps, input.dtype)
+    formula, size = rms_formula(weight, weight_offset, eps, input.dtype), _rotated_size(input, rotary_dim)
     if head_dim is not None:
         _require_heads(input, size := head_dim, rotary_dim, interleaved)
     _require_angles(input, cos, sin, size)
@@ -97,17 +95,13 @@ def rotary_rms_norm(
         names = {"x": "input", "y": "result", "weight": "weight", "cos": "cos", "sin": "sin"}
         operands, by_pair = {role: views[name] for role, name in names.items() if name in views}, cos.shape[-1] != size
         if head_dim is None:
-            rotation = Rotation(int(size), bool(interleaved), by_pair)
-        else:
-            rotation = Rotation(int(input.shape[-1]), interleaved=True, by_pair=False)
-        formula = Formula("square", eps=epsilon, weight_offset=weight_offset or None, last_step=rotation)
-        if head_dim is None:
-            return over_rows(operands, formula)
+            return over_rows(operands, replace(formula, last_step=Rotation(int(size), bool(interleaved), by_pair)))
+        rotation = Rotation(int(input.shape[-1]), interleaved=True, by_pair=False)
         row = range(input.dim() - 1, input.dim() + 2)
-        return reduction(_by_heads(operands, int(head_dim), by_pair), formula, row, row)
+        return reduction(_by_heads(operands, int(head_dim), by_pair), replace(formula, last_step=rotation), row, row)
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
-        y = reference.rms_norm(input.to(dtype), input.shape[-1:], weight, epsilon, weight_offset)
+        y = reference.rms_norm(input.to(dtype), 1, weight, formula.eps, weight_offset)
         if head_dim is None:
             return [reference.rotate(y, cos, sin, size, interleaved)]
         heads = y.unflatten(-1, (y.shape[-1] // size, size))

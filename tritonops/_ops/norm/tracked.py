@@ -16,13 +16,12 @@ from ..._core.geometry import View, dense_strides
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts, Sharding
 from ..._integration.operator import operator
-from ..._kernels.norm.elementwise import WithAside
 from ..._kernels.norm.running import TrackedInstances
 from ..._kernels.norm.shared.formula import Formula
 from ..._reference import norms as reference
 from ..._runtime.planning import Arguments, Call, Views
 from ..checks import contiguous, formatted_like, require_floats, require_rank, require_shape
-from .fusions import Fusions, along, elementwise, reduction
+from .fusions import Fusions, along, elementwise, parameters, reduction
 from .norms import moments, summed
 
 _RUNNING = ("running_mean", "running_var")
@@ -51,14 +50,15 @@ def _channel_norm(
     updates = _RUNNING if dims is not None and running_mean is not None else ()
 
     def lower(views: Views) -> Problem:
-        operands = fused.operands(views) | along(views, [1], weight="weight", bias="bias")
+        operands = fused.operands(views) | parameters(views, [1])
         formula = fused.formula(Formula(eps=eps, momentum=momentum if updates else None))
         if dims is None:
             operands |= along(views, [1], mean="running_mean", var="running_var")
             return elementwise(operands, formula, fixed=[1])
         if updates and 0 not in dims and input.shape[0] > 1:
             operands |= {role: per_channel(input, role) for role in ("mean", "var")}
-            return TrackedInstances(reduction(operands, formula, dims, [1]), *(views[name] for name in _RUNNING))
+            running = {name: views[name] for name in _RUNNING}
+            return TrackedInstances(**vars(reduction(operands, formula, dims, [1])), running=running)
         operands |= along(views, [1], running_mean="running_mean", running_var="running_var")
         return reduction(operands, formula, dims, fixed=[1])
 
@@ -84,15 +84,14 @@ def _update_apart(flag: str, over_batch: bool, arguments: Arguments, op: Callabl
     return result
 
 
-def _facts(flag: str, over_batch: bool) -> Facts:
+def _facts(flag: str, over_batch: bool, **facts: Any) -> Facts:
     """`flag` is the argument that chooses the input's own statistics."""
     spans = Sharding(lambda arguments, rank: [0] * over_batch + [*range(2, rank)] if arguments[flag] else (), True)
-    return Facts(
-        "channel norms", spans, traced=functools.partial(_update_apart, flag, over_batch), costly_in_torch=True
-    )
+    traced = functools.partial(_update_apart, flag, over_batch)
+    return Facts("channel norms", spans, traced=traced, statistic="variance", costly_in_torch=True, **facts)
 
 
-@operator(_facts("use_input_stats", over_batch=False))
+@operator(_facts("use_input_stats", over_batch=False, planar_in_torch=True))
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -166,10 +165,8 @@ def fold_batch_norm(
         shift = shift or {"x": views["running_mean"]}
         operands = shift | scale | {"post_add": views.get("bias"), "y": views["result1"]}
         sign = formula if "conv_bias" in views else replace(formula, factor=-1.0)
-        return WithAside(
-            elementwise({"x": filters, "y": views["result"]} | by_filter, formula, fixed=()),
-            elementwise(operands, sign, fixed=()),
-        )
+        scaled = elementwise({"x": filters, "y": views["result"]} | by_filter, formula, fixed=())
+        return replace(scaled, aside=elementwise(operands, sign, fixed=()))
 
     def fold(dtype: torch.dtype) -> list[Tensor]:
         filters = reference.standardize(conv_weight.to(dtype).movedim(0, -1), None, running_var, weight, None, eps)

@@ -9,17 +9,15 @@ from torch import Tensor, nn
 
 from ..._core.fused import PoolSteps
 from ..._core.windows import Windows
-from ..._integration.operator import operator
 from ..._integration.schema import INTEGER, SPELLINGS, Spelling
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Call
 from ..checks import integers, surely
-from .pooled import pool_facts, pooled, spatial_sizes
+from .pooled import of_rank, pool_facts, pooled, spatial_sizes
 
 OutputSize = int | Sequence[int | None]
 
 _KEPT = -1  # how a schema says None
-_MAXIMUM, _MEAN = Reducer(maximum=True), Reducer(maximum=False, counted="input")
 
 
 def _require_sizes(output_size: Any) -> list[Any]:
@@ -54,43 +52,21 @@ def _adaptive(
     return pooled(input, counts, lambda: Windows.bins(sizes, counts), reducer, steps, bool(return_indices))
 
 
-@operator(pool_facts(1, nn.AdaptiveMaxPool1d))
-def adaptive_max_pool1d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
+def _adaptive_max_pool(
+    rank: int, input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
 ) -> Call:
-    """`torch.nn.functional.adaptive_max_pool1d`, with a prologue and an activation."""
-    return _adaptive(1, input, output_size, _MAXIMUM, steps, return_indices)
+    """`torch.nn.functional.adaptive_max_pool{rank}d`, with a prologue and an activation."""
+    return _adaptive(rank, input, output_size, Reducer(maximum=True), steps, return_indices)
 
 
-@operator(pool_facts(2, nn.AdaptiveMaxPool2d))
-def adaptive_max_pool2d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
-) -> Call:
-    """`torch.nn.functional.adaptive_max_pool2d`, with a prologue and an activation."""
-    return _adaptive(2, input, output_size, _MAXIMUM, steps, return_indices)
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
+    """`torch.nn.functional.adaptive_avg_pool{rank}d`, with a prologue and an activation."""
+    return _adaptive(rank, input, output_size, Reducer(maximum=False, counted="input"), steps)
 
 
-@operator(pool_facts(3, nn.AdaptiveMaxPool3d))
-def adaptive_max_pool3d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False, **steps: Unpack[PoolSteps]
-) -> Call:
-    """`torch.nn.functional.adaptive_max_pool3d`, with a prologue and an activation."""
-    return _adaptive(3, input, output_size, _MAXIMUM, steps, return_indices)
-
-
-@operator(pool_facts(1, nn.AdaptiveAvgPool1d))
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
-    """`torch.nn.functional.adaptive_avg_pool1d`, with a prologue and an activation."""
-    return _adaptive(1, input, output_size, _MEAN, steps)
-
-
-@operator(pool_facts(2, nn.AdaptiveAvgPool2d))
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
-    """`torch.nn.functional.adaptive_avg_pool2d`, with a prologue and an activation."""
-    return _adaptive(2, input, output_size, _MEAN, steps)
-
-
-@operator(pool_facts(3, nn.AdaptiveAvgPool3d))
-def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize, **steps: Unpack[PoolSteps]) -> Call:
-    """`torch.nn.functional.adaptive_avg_pool3d`, with a prologue and an activation."""
-    return _adaptive(3, input, output_size, _MEAN, steps)
+adaptive_max_pool1d = of_rank(_adaptive_max_pool, pool_facts(1, nn.AdaptiveMaxPool1d))
+adaptive_max_pool2d = of_rank(_adaptive_max_pool, pool_facts(2, nn.AdaptiveMaxPool2d))
+adaptive_max_pool3d = of_rank(_adaptive_max_pool, pool_facts(3, nn.AdaptiveMaxPool3d))
+adaptive_avg_pool1d = of_rank(_adaptive_avg_pool, pool_facts(1, nn.AdaptiveAvgPool1d))
+adaptive_avg_pool2d = of_rank(_adaptive_avg_pool, pool_facts(2, nn.AdaptiveAvgPool2d))
+adaptive_avg_pool3d = of_rank(_adaptive_avg_pool, pool_facts(3, nn.AdaptiveAvgPool3d))

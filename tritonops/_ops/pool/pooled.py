@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 from torch import Tensor, nn
 
-from ..._core.activation import parse_activation
 from ..._core.fused import PoolSteps
 from ..._core.schedule import Problem, Sizes
 from ..._core.windows import Windows
 from ..._integration.definition import Facts, Sharding
+from ..._integration.operator import operator
 from ..._integration.schema import FLOATS
 from ..._kernels.norm.shared.formula import Formula
 from ..._kernels.pool.fold import SOURCES, Reducer, Tensors, integer_bounds
@@ -25,12 +26,21 @@ from ..._runtime.planning import Call, Result, Views
 from ..checks import contiguous, formatted_like, require_broadcast, require_floats
 from ..norm.fusions import reduction
 
+P = ParamSpec("P")
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def pool_facts(dims: int, module: type[nn.Module], **facts: Any) -> Facts:
     by_planes = Sharding(lambda _, rank: range(rank - dims, rank), needs_channels=True)
     return Facts("pooling", by_planes, module, pooled_dims=dims, **facts)
+
+
+def of_rank(body: Callable[Concatenate[int, P], Call], facts: Facts) -> Callable[P, Any]:
+    """The op of one rank, from a definition that takes the rank first. `_max_pool` gives `max_pool2d`."""
+    ranked: Any = functools.partial(body, facts.pooled_dims)
+    ranked.__name__ = ranked.__qualname__ = f"{body.__name__.lstrip('_')}{facts.pooled_dims}d"
+    ranked.__doc__ = body.__doc__ and body.__doc__.format(rank=facts.pooled_dims)
+    return operator(facts)(ranked)
 
 
 def spatial_sizes(input: Tensor, rank: int, empty_from: int = 0) -> tuple[int, ...]:
@@ -53,11 +63,6 @@ def tuning_sizes(shape: Sequence[int], rank: int) -> Sizes:
     return Sizes((shape[channels],), (*shape[:channels], *shape[channels + 1 :]))
 
 
-def _operands(steps: PoolSteps) -> dict[str, Tensor]:
-    """The tensors of the prologue that were given."""
-    return {name: tensor for name in SOURCES[1:] if isinstance(tensor := steps.get(name), Tensor)}
-
-
 def _require_dtypes(input: Tensor, reducer: Reducer, steps: PoolSteps) -> None:
     if input.dtype in FLOATS or not reducer.maximum or reducer.norm is not None:
         return require_floats(input=input)
@@ -74,9 +79,8 @@ def pooled(
     steps: PoolSteps, indexed: bool = False,
 ) -> Call:  # fmt: skip
     """`make_windows` is called only if there is anything to compute."""
-    activation, pre_activation, given = steps.get("activation"), steps.get("pre_activation"), _operands(steps)
-    parse_activation(activation)
-    parse_activation(pre_activation, "pre_activation")
+    activation, pre_activation = steps.get("activation"), steps.get("pre_activation")
+    given = {name: tensor for name in SOURCES[1:] if isinstance(tensor := steps.get(name), Tensor)}
     _require_dtypes(input, reducer, steps)
     require_broadcast(input.shape, **given)
     if (pre_eps := steps.get("pre_eps", 0.0)) and "pre_var" not in given:

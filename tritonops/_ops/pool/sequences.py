@@ -54,14 +54,12 @@ def sequence_pool(
         x, mask = views["input"], views.get("mask")
         x = View(x.slot, x.dtype, (batch, x.shape[-2], width), (0, *x.strides)[-3:], x.misalignment)
         mask = replace(mask, dtype=torch.uint8) if mask and mask.dtype == torch.bool else mask
-        return SequencePooling(
-            x, mask, views.get("offsets"), views["result"], mode, prompt_length, bool(normalize), eps
-        )
+        tensors = x, mask, views.get("offsets"), views["result"]
+        return SequencePooling(*tensors, mode, prompt_length, bool(normalize), eps)
 
     def compute(dtype: torch.dtype) -> list[Tensor]:
-        return [
-            reference.sequence_pool(input[..., :width].to(dtype), mode, mask, offsets, normalize, eps, prompt_length)
-        ]
+        x = input[..., :width].to(dtype)
+        return [reference.sequence_pool(x, mode, mask, offsets, normalize, eps, prompt_length)]
 
     return Call([contiguous((batch, width), input.dtype)], lower, compute)
 

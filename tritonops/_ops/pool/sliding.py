@@ -1,4 +1,4 @@
-"""Max, average and Lp pooling over sliding windows. The ranks differ only in their signatures."""
+"""Max, average and Lp pooling over sliding windows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..._integration.schema import Ints
 from ..._kernels.pool.fold import Reducer
 from ..._runtime.planning import Arguments, Call
 from ..padding import Padding, is_symmetric, per_dimension, resolve_padding
-from .pooled import pool_facts, pooled, spatial_sizes
+from .pooled import of_rank, pool_facts, pooled, spatial_sizes
 
 
 def kernel_and_stride(kernel_size: Ints, stride: Ints | None, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -47,23 +47,23 @@ def _sliding(
 
 
 def _max_pool(
-    rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, dilation: Ints,
-    ceil_mode: bool, return_indices: bool, steps: PoolSteps,
+    rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
+    ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
+    """`torch.nn.functional.max_pool{rank}d`, with named or per-side padding, a prologue and an activation."""
     windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    return pooled(
-        input, [each.count for each in windows], lambda: windows, Reducer(maximum=True), steps, bool(return_indices)
-    )
+    counts = [each.count for each in windows]
+    return pooled(input, counts, lambda: windows, Reducer(maximum=True), steps, bool(return_indices))
 
 
 def _avg_pool(
-    rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None, padding: Padding, ceil_mode: bool,
-    count_include_pad: bool, divisor_override: int | None, dilation: Ints, steps: PoolSteps,
+    rank: int, input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0,
+    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
+    **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
+    """`torch.nn.functional.avg_pool{rank}d`, with named or per-side padding, dilation, a prologue and an activation."""
     windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    if (
-        rank == 3 and is_symmetric(padding) and any(each.size < each.kernel for each in windows)
-    ):  # torch's rule, in 3-D alone
+    if rank == 3 and is_symmetric(padding) and any(each.size < each.kernel for each in windows):  # as torch does
         raise RuntimeError(
             f"kernel_size={kernel_size!r} is larger than input of shape {tuple(input.shape)}; "
             "padding in (before, after) pairs has no such limit"
@@ -78,8 +78,9 @@ def _avg_pool(
 
 
 def _lp_pool(
-    rank: int, input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None, ceil_mode: bool
+    rank: int, input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Call:
+    """`torch.nn.functional.lp_pool{rank}d`, with the powers taken in float32 or wider."""
     norm = float(norm_type)
     if norm == 0 or math.isnan(norm):
         raise ValueError(f"norm_type must be a number other than 0, got {norm_type!r}")
@@ -97,85 +98,20 @@ def _autocast_lp(arguments: Arguments) -> None:
         autocast_to_float32(arguments)
 
 
-@operator(pool_facts(1, nn.MaxPool1d))
-def max_pool1d(
-    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
-    ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_pool1d`, with named or per-side padding, a prologue and an activation."""
-    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
-
-
-@operator(pool_facts(2, nn.MaxPool2d))
-def max_pool2d(
-    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
-    ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_pool2d`, with named or per-side padding, a prologue and an activation."""
-    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
-
-
-@operator(pool_facts(3, nn.MaxPool3d))
-def max_pool3d(
-    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, dilation: Ints = 1,
-    ceil_mode: bool = False, return_indices: bool = False, **steps: Unpack[PoolSteps],
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_pool3d`, with named or per-side padding, a prologue and an activation."""
-    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, steps)
-
-
 @operator(pool_facts(1, nn.AvgPool1d))
 def avg_pool1d(
     input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, *, dilation: Ints = 1, **steps: Unpack[PoolSteps],
 ) -> Call:  # fmt: skip
     """`torch.nn.functional.avg_pool1d`, with named or per-side padding, dilation, a prologue and an activation."""
-    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, dilation, steps)
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, dilation=dilation, **steps)
 
 
-@operator(pool_facts(2, nn.AvgPool2d))
-def avg_pool2d(
-    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
-    **steps: Unpack[PoolSteps],
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.avg_pool2d`, with named or per-side padding, dilation, a prologue and an activation."""
-    return _avg_pool(
-        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, steps
-    )
-
-
-@operator(pool_facts(3, nn.AvgPool3d))
-def avg_pool3d(
-    input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Padding = 0, ceil_mode: bool = False,
-    count_include_pad: bool = True, divisor_override: int | None = None, *, dilation: Ints = 1,
-    **steps: Unpack[PoolSteps],
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.avg_pool3d`, with named or per-side padding, dilation, a prologue and an activation."""
-    return _avg_pool(
-        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation, steps
-    )
-
-
-@operator(pool_facts(1, nn.LPPool1d, autocast=_autocast_lp, costly_in_torch=True))
-def lp_pool1d(
-    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
-) -> Call:
-    """`torch.nn.functional.lp_pool1d`, with the powers taken in float32 or wider."""
-    return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@operator(pool_facts(2, nn.LPPool2d, autocast=_autocast_lp, costly_in_torch=True))
-def lp_pool2d(
-    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
-) -> Call:
-    """`torch.nn.functional.lp_pool2d`, with the powers taken in float32 or wider."""
-    return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@operator(pool_facts(3, nn.LPPool3d, autocast=_autocast_lp, costly_in_torch=True))
-def lp_pool3d(
-    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
-) -> Call:
-    """`torch.nn.functional.lp_pool3d`, with the powers taken in float32 or wider."""
-    return _lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)
+avg_pool2d = of_rank(_avg_pool, pool_facts(2, nn.AvgPool2d))
+avg_pool3d = of_rank(_avg_pool, pool_facts(3, nn.AvgPool3d))
+max_pool1d = of_rank(_max_pool, pool_facts(1, nn.MaxPool1d))
+max_pool2d = of_rank(_max_pool, pool_facts(2, nn.MaxPool2d))
+max_pool3d = of_rank(_max_pool, pool_facts(3, nn.MaxPool3d))
+lp_pool1d = of_rank(_lp_pool, pool_facts(1, nn.LPPool1d, autocast=_autocast_lp, costly_in_torch=True))
+lp_pool2d = of_rank(_lp_pool, pool_facts(2, nn.LPPool2d, autocast=_autocast_lp, costly_in_torch=True))
+lp_pool3d = of_rank(_lp_pool, pool_facts(3, nn.LPPool3d, autocast=_autocast_lp, costly_in_torch=True))

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from ..._core.schedule import Problem
 from ..._integration.definition import Facts
-from ..._integration.operator import operator
 from ..._integration.schema import Ints
 from ..._kernels.pool.unpooling import Unpooling
 from ..._reference import pooling as reference
 from ..._runtime.planning import Call, Views
 from ..checks import integers, require_floats
 from ..padding import per_dimension
-from .pooled import resized, spatial_sizes, tuning_sizes
+from .pooled import of_rank, resized, spatial_sizes, tuning_sizes
 from .sliding import kernel_and_stride
 
 
@@ -34,9 +33,10 @@ def _plane(usual: Sequence[int], strides: Sequence[int], output_size: Ints | Non
 
 
 def _max_unpool(
-    rank: int, input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None, padding: Ints,
-    output_size: Ints | None,
+    rank: int, input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
+    output_size: Ints | None = None,
 ) -> Call:  # fmt: skip
+    """`torch.nn.functional.max_unpool{rank}d`. The index -1 is ignored."""
     require_floats(input=input)
     kernel, strides = kernel_and_stride(kernel_size, stride, rank)
     geometry = zip(spatial_sizes(input, rank), kernel, strides, per_dimension("padding", padding, rank, 0), strict=True)
@@ -53,28 +53,6 @@ def _max_unpool(
     return Call([resized(input, plane)], lower, lambda dtype: [reference.max_unpool(input.to(dtype), indices, plane)])
 
 
-@operator(Facts("pooling", module=nn.MaxUnpool1d, pooled_dims=1))
-def max_unpool1d(
-    input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
-    output_size: Ints | None = None,
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_unpool1d`. The index -1 is ignored."""
-    return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
-
-
-@operator(Facts("pooling", module=nn.MaxUnpool2d, pooled_dims=2))
-def max_unpool2d(
-    input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
-    output_size: Ints | None = None,
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_unpool2d`. The index -1 is ignored."""
-    return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
-
-
-@operator(Facts("pooling", module=nn.MaxUnpool3d, pooled_dims=3))
-def max_unpool3d(
-    input: Tensor, indices: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
-    output_size: Ints | None = None,
-) -> Call:  # fmt: skip
-    """`torch.nn.functional.max_unpool3d`. The index -1 is ignored."""
-    return _max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
+max_unpool1d = of_rank(_max_unpool, Facts("pooling", module=nn.MaxUnpool1d, pooled_dims=1))
+max_unpool2d = of_rank(_max_unpool, Facts("pooling", module=nn.MaxUnpool2d, pooled_dims=2))
+max_unpool3d = of_rank(_max_unpool, Facts("pooling", module=nn.MaxUnpool3d, pooled_dims=3))

@@ -49,12 +49,8 @@ def premises_of(cls: type[nn.Module], settings: Mapping[str, Any] | None = None)
     """
     reader = _Reader(cls, settings or {})
     reader.method(cls, "forward")
-    return Premises(
-        bindings=tuple(reader.bindings.values()),
-        cells=tuple(reader.cells),
-        entries=tuple(reader.entries),
-        methods=tuple(reader.methods.items()),
-    )
+    bindings, methods = tuple(reader.bindings.values()), tuple(reader.methods.items())
+    return Premises(bindings=bindings, cells=tuple(reader.cells), entries=tuple(reader.entries), methods=methods)
 
 
 def has_own_forward(module: nn.Module) -> bool:

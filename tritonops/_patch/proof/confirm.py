@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.dispatch import runs_at_trace_time
-from ..._compat.fakes import FakeTensorMode
-from ..._ops.checks import FLOATS, holds
-from ..bounded import remember
+from ..._compat.graphs import FakeTensorMode
+from ..._core.bounded import remember
+from ..._integration.schema import FLOATS
+from ..._ops.checks import holds
 from ..formulas import Formula, random_tensor
 from ..layouts import dense_order
-from .premises import Premises, Unverified
+from .premises import OfThisProcess, Premises, Unverified
 from .recording import Recording
 from .signature import Fields, Modes, Operand, Signature, described
 from .sizes import FreeDims
@@ -43,7 +44,7 @@ class Verdict(NamedTuple):
 _BY_SIZE = Verdict("its forward computes with a size of its input that is dynamic in this graph")
 
 
-class Confirmer:
+class Confirmer(OfThisProcess):
     """Holds for every module of which `premises` are true. It keeps no module or tensor alive."""
 
     def __init__(self, cls: type[nn.Module], formula: Formula, premises: Premises, tail: bool) -> None:
@@ -141,13 +142,6 @@ class Confirmer:
             return False
         ours = apply_tail(ours) if self._tail else ours
         return theirs.shape == ours.shape and bool((theirs - ours).abs().max() <= _TOLERANCE * ours.abs().max())
-
-    def __deepcopy__(self, memo: Any) -> Confirmer:
-        return self
-
-    def __reduce__(self) -> Any:
-        """Pickles as None, as its premises do."""
-        return type(None), ()
 
 
 def _in_new_thread(judge: Callable[[], Verdict]) -> Verdict:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -37,8 +37,18 @@ def _rebound(bindings: tuple[Binding, ...]) -> str | None:
     return None
 
 
+class OfThisProcess:
+    """Copies of a model share it. It pickles as None: whoever loads the model may have other code under its names."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
 @dataclass(frozen=True, eq=False)
-class Premises:
+class Premises(OfThisProcess):
     """Checked at every call, in code that Dynamo can trace, so that a compiled graph is guarded by them too."""
 
     bindings: tuple[Binding, ...] = ()  # outside the module
@@ -80,10 +90,3 @@ class Premises:
             if not isinstance(now, Tensor) or now.shape != shape:
                 return name
         return None
-
-    def __deepcopy__(self, memo: Any) -> Premises:
-        return self
-
-    def __reduce__(self) -> Any:
-        """Pickles as None: the process that loads a model may have other code under the same names."""
-        return type(None), ()

@@ -52,9 +52,7 @@ class Recording(TorchFunctionMode):
         self._values: dict[Tensor, _Value] = {}
         self._count = 0
         self._shared = set(operands)  # a write to any of these could show through another tensor
-        self._sources = {
-            tensor: tensor for tensor in operands
-        }  # the operand that a tensor is an uncast view or copy of
+        self._sources = {x: x for x in operands}  # the operand that a tensor is an uncast view or copy of
         self.used_uncast: set[Tensor] = set()  # the operands that arithmetic reads in their own dtype
         self.roundings: set[torch.dtype] = set()  # the targets of casts that lose precision or range
         self.refusal: str | None = None  # kept here, since the forward may catch the exception
@@ -126,9 +124,8 @@ class Recording(TorchFunctionMode):
             self._note_cast(args[0].dtype, kwargs["dtype"])
         kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
         # The replay's tensors have other strides, for which `view` might fail.
-        self._steps.append(
-            _Step(Tensor.reshape if name == "view" else function, *_mapped((args, kwargs), self._argument))
-        )
+        function = Tensor.reshape if name == "view" else function
+        self._steps.append(_Step(function, *_mapped((args, kwargs), self._argument)))
         for tensor in _as_tuple(result):
             self._define(tensor)
 

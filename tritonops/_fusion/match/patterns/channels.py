@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
+from ...._ops.norm.fusions import rms_eps
 from ...graph import calls
-from ...graph.metadata import accumulating, same_sizes, value
+from ...graph.metadata import same_sizes, value
 from ..match import Match
 from ..rules import Stage, grows
 from .epilogue import epilogues
@@ -33,7 +32,7 @@ def over_channels(norm: Match) -> Iterator[Match]:
         if bias is not None or not same_sizes(value(term).shape, value(before).shape[-1:]):
             return
         bias = term
-    eps = torch.finfo(accumulating(before)).eps if given["eps"] is None else given["eps"]
+    eps = rms_eps(given["eps"], value(before).dtype)
     match = rows.having(before).after(after, None)
     match = match.becoming(
         "channel_layer_norm", input=before.args[0], weight=given["weight"], bias=bias, eps=eps,

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from ...graph import calls
 from ...graph.calls import argument, name_of
-from ...graph.derived import Length, aten, derive, permuted, size, total
+from ...graph.derived import Length, aten, derive, size, total, unpermuted
 from ...graph.memo import memo
 from ...graph.metadata import (
     Derived,
@@ -78,7 +78,7 @@ def placed(match: Match) -> Iterator[Placed]:
 
 def _largest_pieces(cat: Node) -> list[Node]:
     """Only one op can write into a `cat`, and to weigh one takes as long as the `cat` has pieces."""
-    known, key = memo(), (_largest_pieces, cat)
+    known, key = memo.get(), (_largest_pieces, cat)
     if key not in known or known[key][0] is not cat.args:
         pieces = filter(is_float_tensor, cat.all_input_nodes)
         known[key] = cat.args, heapq.nlargest(_MOST_PIECES, pieces, key=example_numel)
@@ -86,12 +86,10 @@ def _largest_pieces(cat: Node) -> list[Node]:
 
 
 def _placed(match: Match, hole: _Hole, *joins: Node) -> Placed:
-    y, out = match.last, hole.within(hole.whole)
-    return Placed(
-        match.op, match.arguments | {"out": out}, match.anchor, joins[-1],
-        match.members | set(joins), (*match.steps, *map(name_of, joins)), match.extras + (y,) * (len(y.users) > 1),
-        inner=y, hole=hole,
-    )  # fmt: skip
+    y, match = match.last, match.having(out=hole.within(hole.whole))
+    for join in joins:
+        match = match.after(join, name_of(join))
+    return match.as_a(Placed, extras=match.extras + (y,) * (len(y.users) > 1), inner=y, hole=hole)
 
 
 def padding_of(node: Node, source: Node) -> tuple[Margins, float] | None:
@@ -124,7 +122,7 @@ def _in_pad(match: Match, pad: Node, margins: Margins, fill: float) -> _Hole | N
         return None
     shape = [total(lengths[d], *margins.get(d, ())) for d in order]
     filled = derive(aten.new_full.default, match.input, shape, fill, dtype=value(pad).dtype)
-    whole: Any = permuted(filled, [order.index(d) for d in sorted(order)])
+    whole: Any = unpermuted(filled, order)
     return _Hole(whole, {d: (before, lengths[d]) for d, (before, _) in margins.items()})
 
 

@@ -13,19 +13,19 @@ import torch
 from torch.fx import Node
 
 from ...._core.fused import AFTER
+from ...._core.geometry import accumulator
 from ...graph import calls
 from ...graph.biases import is_bias, parted_bias
 from ...graph.calls import name_of, sole_user
-from ...graph.derived import aten, cast, derive, per_channel, permuted
-from ...graph.metadata import Operand, accumulating, is_float_tensor, same_shape, same_sizes, value
+from ...graph.derived import aten, cast, derive, per_channel, permuted, unpermuted
+from ...graph.metadata import Operand, is_float_tensor, same_shape, same_sizes, value
 from ..match import Match
 from ..rules import Stage, grows
 from .destinations import padding_of
 from .direct import inference_batch_norm
 from .epilogue import epilogues
-from .global_pool import is_global_mean
-from .pooled_batch_norm import as_prologue
-from .vector_norms import by_vector_norm
+from .prologue import as_prologue
+from .spelled_out import by_vector_norm, is_global_mean
 
 _NORM = {"running_mean": "norm_mean", "running_var": "norm_var", "weight": "norm_weight", "bias": "norm_bias"}
 
@@ -94,7 +94,7 @@ def _response(layer: Match) -> Match | None:
     weight, bias = (norm.arguments[name] for name in ("weight", "bias"))
     if _channel_dim(layer) == 1:
         weight, bias = (per_channel(vector, value(x).dim()) for vector in (weight, bias))
-    factor = derive(aten.mul.Tensor, cast(gain, accumulating(x)), cast(weight, accumulating(x)))
+    factor = derive(aten.mul.Tensor, *(cast(each, accumulator(value(x).dtype)) for each in (gain, weight)))
     match = layer.having(*(member for member in norm.members if member > gain))
     return match.before(norm.last, norm.op, input=x, pre_mul=derive(aten.add.Tensor, factor, 1), pre_add=bias)
 
@@ -157,5 +157,5 @@ def residual_behind_permutation(layer: Match) -> Iterator[Match]:
     total = sole_user(image)
     shortcut = calls.other_operand(total, "add", image)
     if total is not None and is_float_tensor(shortcut) and same_shape(shortcut, image):
-        match = layer.having(image).after(total, "add", post_add=permuted(shortcut, [*map(order.index, sorted(order))]))
+        match = layer.having(image).after(total, "add", post_add=unpermuted(shortcut, order))
         yield replace(match, view=lambda y: permuted(y, order))

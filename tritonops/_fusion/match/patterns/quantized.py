@@ -12,7 +12,7 @@ from torch.fx import Node
 from ...._core.quantized import E8M0, FLOAT4
 from ...graph import calls
 from ...graph.derived import aten, cast, derive, size
-from ...graph.memo import memo
+from ...graph.memo import recalled
 from ...graph.metadata import Operand, constant, same_sizes, value
 from .. import quantizers
 from ..match import Declined, Match
@@ -33,9 +33,8 @@ class Quantized(Match):
         if value(codes).dtype == FLOAT4:
             codes = derive(aten.view.dtype, codes, torch.uint8)
         if wanted in (torch.uint8, E8M0):
-            bits = derive(
-                aten.bitwise_right_shift.Tensor_Scalar, derive(aten.view.dtype, scales, torch.int32), _MANTISSA
-            )
+            words = derive(aten.view.dtype, scales, torch.int32)
+            bits = derive(aten.bitwise_right_shift.Tensor_Scalar, words, _MANTISSA)
             scales = derive(aten.view.dtype, cast(bits, torch.uint8), wanted)
         return [self._shaped(codes, self.last), self._shaped(cast(scales, wanted), self.extras[0]), *total]
 
@@ -58,12 +57,6 @@ def quantized(norm: Match) -> Iterator[Match]:
         return
     if calls.widened(norm.last):  # the match that ends before the cast reads it as one of the quantizer's steps
         return
-    known, key = memo(), (quantized, norm.last, *norm.last.users)
-    if key not in known:
-        known[key] = quantizers.find(norm.last)
-    if (found := known[key]) is not None:
-        match = norm.becoming(_OPS[norm.op], **kept | found.keywords)
-        yield Quantized(
-            match.op, match.arguments, norm.anchor, found.codes, norm.members | found.members,
-            (*norm.steps, "quantization"), (found.scales, *norm.extras),
-        )  # fmt: skip
+    if found := recalled((quantized, norm.last, *norm.last.users), lambda: quantizers.find(norm.last)):
+        match = norm.becoming(_OPS[norm.op], **kept | found.keywords).having(*found.members)
+        yield match.after(found.codes, "quantization").as_a(Quantized, extras=(found.scales, *norm.extras))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ...graph import calls
-from ...graph.derived import Length, aten, derive, permuted, size, total
+from ...graph.derived import Length, aten, derive, permuted, size, total, unpermuted
 from ...graph.metadata import Operand, constant, example_order, value
 from .. import operands, rotations
 from ..match import Match
@@ -40,7 +40,7 @@ def rotated_by_heads(norm: Match) -> Iterator[Match]:
     if match is None or not match.arguments["interleaved"] or match.arguments["rotary_dim"] != head_dim:
         return
     for name in ("cos", "sin"):
-        table = permuted(match.arguments[name], [order.index(d) for d in sorted(order)])
+        table = unpermuted(match.arguments[name], order)
         if value(table).dim() > 1:
             if constant(value(table).shape[-2]) != 1:
                 return
@@ -116,7 +116,7 @@ def joined(matches: Sequence[Match]) -> Iterator[Joined]:
                 for whole, part, stretch in zip(wholes, parts, _stretches(wholes, dim), strict=True)
             )
             first, members = wholes[0], frozenset[Node]().union(*(whole.members for whole in wholes))
-            yield Joined(first.op, first.arguments, first.anchor, first.last, members, (), pieces=pieces, dim=dim)
+            yield first.as_a(Joined, members=members, steps=(), pieces=pieces, dim=dim)
 
 
 def _within(match: Match, dim: int, start: Length, length: Length) -> Match:

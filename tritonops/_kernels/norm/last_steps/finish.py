@@ -9,8 +9,7 @@ import triton.language as tl
 
 from ...._core.target import Target
 from ...common.axes import Constant
-from ..shared.formula import FormulaArgs, epilogue, load_parameters
-from ..shared.last_step import LastStep
+from ..shared.formula import FormulaArgs, LastStep, epilogue, load_parameters
 from ..shared.tiles import Operands, Tile, Tiling, await_loads, side_by_side, store
 from .quantization import Quantization, QuantizationArgs, load_scale, store_quantized
 from .rotation import Rotation, RotationArgs, load_angles, store_rotated, tiles_by_pieces

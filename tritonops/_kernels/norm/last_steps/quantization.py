@@ -13,7 +13,7 @@ from ...._core.geometry import View
 from ...._core.quantized import E4M3, FLOAT4, LEAST_E8M0_SCALE, TOPS, Format
 from ...._core.target import Target
 from ...common.axes import Constant, constants
-from ..shared.last_step import LastStep
+from ..shared.formula import LastStep
 from ..shared.statistics import peaks
 from ..shared.tiles import Operands, Tile, Tiling, locate_coarse, store
 from .encoding import Encoding, bits_of, encode, float_of

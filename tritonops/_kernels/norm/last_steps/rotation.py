@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ...._core.geometry import cdiv
 from ...common.axes import Constant, constants
-from ..shared.last_step import LastStep
+from ..shared.formula import LastStep
 from ..shared.tiles import Operands, Strides, Tile, Tiling, between, load, locate_coarse, store
 
 
@@ -57,9 +57,8 @@ class Rotation(LastStep):
                 spans.append(Span(**constants(START=end - piece + at, END=end, RAGGED=is_ragged)))
         rotated = sum(span.END.value <= self.size for span in spans)
         steps = cdiv(max(pieces), step_cols) if step_cols else 1
-        return RotationArgs(
-            tuple(spans), **constants(ROTATED=rotated, INTERLEAVED=self.interleaved, BY_PAIR=self.by_pair, STEPS=steps)
-        )
+        pairing = constants(INTERLEAVED=self.interleaved, BY_PAIR=self.by_pair)
+        return RotationArgs(tuple(spans), **pairing, **constants(ROTATED=rotated, STEPS=steps))
 
 
 @triton.jit

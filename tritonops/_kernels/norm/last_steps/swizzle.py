@@ -54,9 +54,8 @@ def store_swizzled(
 def clear_padding(tensors: Operands, tiling: Tiling, tile: Tile, swizzle: Swizzle) -> None:
     """Each program clears the padded blocks of its own rows, and a share of the padded rows."""
     if swizzle.BLOCKS < swizzle.PADDED_BLOCKS:
-        store_swizzled(
-            tensors, tiling, tile, tl.arange(0, 4)[None, :] + swizzle.BLOCKS, 0, swizzle.PADDED_BLOCKS, swizzle
-        )
+        padding = tl.arange(0, 4)[None, :] + swizzle.BLOCKS
+        store_swizzled(tensors, tiling, tile, padding, 0, swizzle.PADDED_BLOCKS, swizzle)
     rows = decode(swizzle.rows, tiling.INDEX)
     UNITS: tl.constexpr = 128 * swizzle.PADDED_BLOCKS // swizzle.UNIT  # of the last 128 rows
     if (rows & 127) != 0:

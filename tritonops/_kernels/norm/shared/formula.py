@@ -9,19 +9,39 @@ import torch
 import triton
 import triton.language as tl
 
-from ...._core.activation import Activation
-from ...._core.fused import PROLOGUE
+from ...._core.fused import PROLOGUE, Activation
+from ...._core.geometry import accumulator
 from ...._core.target import Target
 from ...common.affine import affine
 from ...common.axes import Constant, constants
-from ...common.epilogue import Activate, Real, accumulator, activate, exp, real, triton_dtype, value_of
+from ...common.epilogue import Activate, Real, activate, exp, normal_eps, real, triton_dtype, value_of
 from ...common.space import Space
-from .last_step import PLAIN, LastStep
 from .tiles import Inputs, Operands, Parameters, Tile, Tiling, load
 
 Measure = Literal["centred", "exp", "value", "square", "abs", "negated_abs", "nonzero", "power"]
 Fold = Literal["mean", "sum", "max"]
 Scale = Literal["rsqrt", "sqrt_plus", "norm", "response", "none"]
+
+
+@dataclass(frozen=True)
+class LastStep:
+    """What happens to a norm's result between the epilogue and memory, as the host needs to know it.
+
+    By default it is only stored. rotation.py and quantization.py each have a subclass, with its device functions, and
+    finish.py chooses among those. Only `resident` and `streamed` take a last step, since only they hold whole rows.
+    """
+
+    @property
+    def least_cols(self) -> int:
+        """The narrowest tile that holds all the elements which the step needs together."""
+        return 1
+
+    def pieces(self, length: int) -> list[int]:
+        """The lengths of the parts of a row that have tiles of their own."""
+        return [length]
+
+
+PLAIN = LastStep()
 
 
 @dataclass(frozen=True)
@@ -75,13 +95,11 @@ class Formula:
     def argument(self, space: Space, target: Target) -> FormulaArgs:
         compute = self.compute_dtype(space)
         rounds = space.views.keys() & PROLOGUE or self.measure == "exp"  # softmax's dtype= casts its input
-        # The reciprocal of a denormal eps is infinite, which would turn zeros into NaN.
-        eps = max(self.eps, torch.finfo(compute).tiny) if self.eps > 0 else self.eps
         return FormulaArgs(
             pre_activation=Activate.of(self.pre_activation, compute),
             activation=Activate.of(self.activation, compute),
             gate_activation=Activate.of(self.gate_activation, compute),
-            eps=real(eps, compute),
+            eps=normal_eps(self.eps, compute),
             power=real(self.power, compute),
             pre_eps=real(self.pre_eps, compute),
             weight_offset=real(self.weight_offset, compute),
@@ -156,15 +174,7 @@ def load_parameters(tensors: Operands, tiling: Tiling, tile: Tile) -> Parameters
 @triton.jit
 def prologue(tensors: Operands, tiling: Tiling, formula: FormulaArgs, inputs: Inputs) -> tl.tensor:
     x, pre_bias, pre_mul, pre_add, pre_add_bias, pre_mean, pre_var = [tl.cast(each, formula.DTYPE) for each in inputs]
-    x = affine(
-        x,
-        None if tensors.pre_bias is None else pre_bias,
-        None if tensors.pre_mean is None else pre_mean,
-        None if tensors.pre_var is None else pre_var,
-        formula.pre_eps,
-        None if tensors.pre_mul is None else activate(pre_mul, formula.gate_activation),
-        None if tensors.pre_add is None else pre_add,
-    )
+    x = affine(x, pre_bias, pre_mean, pre_var, activate(pre_mul, formula.gate_activation), pre_add, formula.pre_eps)
     if tensors.pre_add_bias is not None:
         x += pre_add_bias
     x = activate(x, formula.pre_activation)

@@ -59,13 +59,13 @@ class Layout:
         rows, cols, across = extent(self.rows), extent(self.cols), self._is_contiguous(self.rows)
         is_even = all(dim.fixed for dim in self.cols) and cols and cols % self.block_cols == 0
         return Tiling(
-            self.strides,
-            self._size(self.rows, self.rows),
-            self._size(self.cols, self.cols),
-            self._addressing[1],
-            self.span,
-            tuple(map(tl.constexpr, range(self.chunks))),
-            tuple(map(tl.constexpr, range(self.stack))),
+            strides=self.strides,
+            rows=self._size(self.rows, self.rows),
+            cols=self._size(self.cols, self.cols),
+            sizes=self._addressing[1],
+            span=self.span,
+            each_chunk=tuple(map(tl.constexpr, range(self.chunks))),
+            each_of_stack=tuple(map(tl.constexpr, range(self.stack))),
             INDEX=index_type(self.views.values(), extent(self.batch) * rows * cols),
             **constants(
                 ROWS=self.block_rows,
@@ -126,11 +126,9 @@ class Layout:
         vector = self._vector
         unit = common_factor(vector, *numbers)
         is_model = any(self._is_contiguous(axis) and axis[0].fixed for axis in (self.rows, self.cols))
-        return (
-            unit
-            if is_model or unit == vector or (unit == 4 and _SHORT // 4 < min(map(example, numbers)) <= _SHORT)
-            else 1
-        )
+        if is_model or unit == vector:
+            return unit
+        return 4 if unit == 4 and _SHORT // 4 < min(map(example, numbers)) <= _SHORT else 1
 
     def _strides(self, role: str, sizes: dict[tuple[int, str], Number]) -> Strides:
         axes = (self.batch, self.rows, self.cols)
@@ -152,21 +150,17 @@ class Layout:
         repeat, run = 1, 0
         if inner and inner.strides[role] == 0:  # a channel's parameter over its plane, or a group's over its channels
             vector = min(self.views["x"].vector, self.block_cols)
-            repeat = next(
-                (n for n in (self.block_cols, vector) if known(inner.size % n == 0)), common_factor(vector, inner.size)
-            )
+            dividing = (n for n in (self.block_cols, vector) if known(inner.size % n == 0))
+            repeat = next(dividing, common_factor(vector, inner.size))
             if repeat < vector and known(vector < inner.size):
                 repeat, run = vector, place_of(2, [inner])
         # A load with an element for every thread gets a layout of its own unless it looks like the input's, and Triton
         # then moves whole tiles between the two through shared memory. A smaller one is simply repeated by each thread.
         tall = has_rows or bool(inner and known(inner.strides[role] == 1) and not self._is_contiguous(self.rows))
         # All that a stride tells the compiler is how wide an access can be, which its least aligned one decides.
-        unit = (
-            1 if role in PARTIALS + SCALES else self._unit([stride for *_, stride in terms if not known(stride == 1)])
-        )
-        return Strides(
-            tuple(
-                Term(stride_of(stride, unit), *map(tl.constexpr, places)) for *places, stride in terms or [(0, 0, 0, 0)]
-            ),
-            *map(tl.constexpr, (has_rows, has_cols, tall, repeat, run, self._lead > 0 and self._is_shiftable(role))),
-        )
+        leaps = [stride for *_, stride in terms if not known(stride == 1)]
+        unit = 1 if role in PARTIALS + SCALES else self._unit(leaps)
+        parts = [Term(stride_of(n, unit), *map(tl.constexpr, places)) for *places, n in terms or [(0, 0, 0, 0)]]
+        shifted = self._lead > 0 and self._is_shiftable(role)
+        flags = constants(has_rows=has_rows, has_cols=has_cols, tall=tall, repeat=repeat, run=run, shifted=shifted)
+        return Strides(tuple(parts), **flags)

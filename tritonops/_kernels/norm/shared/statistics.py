@@ -13,8 +13,8 @@ import triton.language as tl
 
 from ...common.axes import Constant, Number, decode
 from ...common.epilogue import Real, activate, exp, value_of
-from ...common.fence import issue_loads
-from ...common.reproducible import reproducible_sum
+from ...common.ordering import issue_loads
+from ...common.reductions import largest, reproducible_sum
 from .formula import FormulaArgs, load_inputs, prologue
 from .tiles import Operands, Strides, Tile, Tiling, await_loads, load, side_by_side, store
 
@@ -63,12 +63,7 @@ def sum_lanes(x: tl.tensor, formula: FormulaArgs) -> tl.tensor:
 
 @triton.jit
 def _total(x: tl.tensor, formula: FormulaArgs) -> tl.tensor:
-    if formula.FOLD == "max":  # tl.max drops NaN
-        nan = tl.sum(tl.where(x == x, 0.0, x), -1, keep_dims=True)
-        total = tl.where(nan == 0, tl.max(x, -1, keep_dims=True), nan)
-    else:
-        total = sum_lanes(x, formula)
-    return total
+    return largest(x, -1) if formula.FOLD == "max" else sum_lanes(x, formula)
 
 
 @triton.jit

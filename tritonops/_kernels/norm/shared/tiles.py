@@ -192,7 +192,7 @@ def _locate_shifted(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: 
 @triton.jit
 def load(pointer: tl.tensor, strides: Strides, tiling: Tiling, tile: Tile, LAST_USE: tl.constexpr = False) -> tl.tensor:
     """A tile, or what broadcasts to one, in the operand's dtype. Lanes out of bounds hold anything."""
-    value = 0.0  # for an operand that is missing: Triton 3.6 cannot return None
+    value = 0.0  # a scalar stands for a missing operand: Triton 3.6 cannot return None
     if pointer is not None:
         col = columns(tiling, tile, strides.repeat)
         if strides.shifted:  # the vectors at a row's ends take in some of its neighbours

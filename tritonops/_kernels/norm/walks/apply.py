@@ -11,8 +11,7 @@ from ...._core.geometry import clamp
 from ...._core.schedule import Schedule
 from ...._core.symbolic import example, known
 from ...common.axes import number
-from ...common.dependent import await_previous
-from ...common.fence import issue_loads
+from ...common.ordering import await_previous, issue_loads
 from ...common.space import Dim, Space, collapse, extent, fold, leading
 from ..shared.formula import FormulaArgs, epilogue, load_inputs, load_parameters, prologue, rstd_of
 from ..shared.layout import Layout
@@ -40,9 +39,8 @@ def apply_tiles(
     tiles = stacked(tiling, first)
 
     inputs = load_inputs(tensors, tiling, tiles, LAST_USE=FOLLOWS)
-    parameters = [
-        load_parameters(tensors, tiling, tile) for tile in tiles
-    ]  # what is the same for every tile is loaded once
+    # What is the same for every tile is loaded once.
+    parameters = [load_parameters(tensors, tiling, tile) for tile in tiles]
     mean, rstd = 0.0, 1.0
     if merge is not None:
         partials = load_partials(tensors, tiling, formula, merge, first)
@@ -98,42 +96,25 @@ def transposed_dim(dims: list[Dim]) -> int | None:
     return next((i for i, dim in enumerate(dims) if i and known(dim.strides["x"] == 1)), None)
 
 
-def layout(space: Space, tile_shape: ApplyTile) -> Layout:
+def layout(space: Space, tile: ApplyTile) -> Layout:
     dims = walked_dims(space)
-    if tile_shape.sheet and (shared := shared_dim(dims)):
-        inner: list[Dim] = []
-        outer = [dims[shared]]
-        if example(extent(dims[:shared])) < _SHORT_SHEET * tile_shape.cols and dims[shared].continues(
-            dims[shared - 1], "y"
-        ):
-            inner, outer = fold(
-                extent(dims[:shared]), dims[shared], lambda n: example(n) % tile_shape.cols == 0, tile_shape.cols
-            )
-        cols, rows, batch = dims[:shared] + inner, outer, dims[shared + 1 :]
+    if tile.sheet and (shared := shared_dim(dims)):
+        cols, rows, batch = dims[:shared], [dims[shared]], dims[shared + 1 :]
+        if example(extent(cols)) < _SHORT_SHEET * tile.cols and rows[0].continues(cols[-1], "y"):
+            inner, rows = fold(extent(cols), rows[0], lambda n: example(n) % tile.cols == 0, tile.cols)
+            cols += inner
     else:
         if transposed := transposed_dim(dims):
             dims.insert(1, dims.pop(transposed))
-        cols, (rows, batch) = dims[:1], leading(dims[1:], tile_shape.rows)
-    height = tile_shape.rows if rows else 1
+        cols, (rows, batch) = dims[:1], leading(dims[1:], tile.rows)
+    height = tile.rows if rows else 1
     # A sheet is stacked from tiles of one vector a thread, all of which use the parameters loaded for the first.
-    block_rows = (
-        clamp(32 * tile_shape.warps * space.views["x"].vector // tile_shape.cols, 1, height)
-        if tile_shape.sheet
-        else height
-    )
-    span = number(tile_shape.cols, fixed=True)
-    stack = height // block_rows
-    return Layout(
-        space.views, batch, rows, cols, block_rows, tile_shape.cols, 1, span, stack, may_shift=not tile_shape.sheet
-    )
+    block_rows = clamp(32 * tile.warps * space.views["x"].vector // tile.cols, 1, height) if tile.sheet else height
+    span, stack = number(tile.cols, fixed=True), height // block_rows
+    return Layout(space.views, batch, rows, cols, block_rows, tile.cols, 1, span, stack, may_shift=not tile.sheet)
 
 
 def launch(
-    tiles: Layout,
-    terms: FormulaArgs,
-    tile_shape: ApplyTile,
-    schedule: Schedule,
-    merge: Merge | None = None,
-    follows: bool = True,
+    tiles: Layout, terms: FormulaArgs, warps: int, schedule: Schedule, merge: Merge | None = None, follows: bool = True
 ) -> None:
-    tiles.launch(schedule, tritonops_norm_apply, terms, merge, tl.constexpr(follows), warps=tile_shape.warps)
+    tiles.launch(schedule, tritonops_norm_apply, terms, merge, tl.constexpr(follows), warps=warps)

@@ -56,9 +56,8 @@ def plan(layout: Layout, formula: Formula, parts: Parts, share: int) -> Merge | 
     elements = min(layout.block_rows * layout.stack, example(extent(layout.rows))) * layout.block_cols
     if reductions * parts.BLOCK.value > (max(_ALWAYS, elements // share) if reductions > 1 else _ALWAYS):
         return None
-    return Merge(
-        parts, number(along.size, along.fixed) if along else number(0), **constants(GROUPS=groups, WRAPS=wraps)
-    )
+    met_by_all = number(along.size, along.fixed) if along else number(0)
+    return Merge(parts, met_by_all, **constants(GROUPS=groups, WRAPS=wraps))
 
 
 @triton.jit

@@ -14,9 +14,8 @@ from ...._core.schedule import Schedule
 from ...._core.symbolic import assume, example, is_symbolic, known, larger
 from ...._core.target import Target
 from ...common.axes import decode, number
-from ...common.dependent import admit_next, await_previous
 from ...common.epilogue import real, value_of
-from ...common.fence import issue_loads
+from ...common.ordering import admit_next, await_previous, issue_loads
 from ...common.space import Dim, Space, extent, fold, leading, wasted
 from ..shared.formula import Formula, FormulaArgs
 from ..shared.layout import Layout

@@ -13,12 +13,10 @@ import triton.language as tl
 
 from ...._core.schedule import Config, Schedule
 from ...common.axes import decode
-from ...common.dependent import await_previous
-from ...common.fence import issue_loads
+from ...common.ordering import await_previous, issue_loads
 from ...common.space import Space, extent
 from ..last_steps.finish import LastStepArgs, finish, load_last_operands, place_tiles, prefetch
-from ..shared.formula import Formula, FormulaArgs, load_inputs, prologue, rstd_of
-from ..shared.last_step import PLAIN
+from ..shared.formula import PLAIN, Formula, FormulaArgs, load_inputs, prologue, rstd_of
 from ..shared.statistics import reduce_tiles, store_statistics
 from ..shared.tiles import Operands, Tiling, first_tile
 from .heuristics.prefetch import prefetched_chunks

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ...._core.geometry import cdiv, ceil_pow2, clamp
 from ...._core.schedule import Schedule
-from ...common.dependent import admit_next, await_previous
 from ...common.epilogue import value_of
+from ...common.ordering import admit_next, await_previous
 from ...common.space import Space, extent
 from ..shared.formula import FormulaArgs
 from ..shared.statistics import Parts, load_parts, merge_parts
@@ -46,14 +46,8 @@ def tritonops_merge_response(
 
 def launch_merge(partials: Partials, space: Space, schedule: Schedule) -> None:
     channels, parts = partials.formula.channels or 1, partials.parts.BLOCK.value
-    block = min(ceil_pow2(channels), cdiv(_TILE, parts))
-    schedule.launch(
-        tritonops_merge_response,
-        extent(space.kept) // channels,
-        Operands(var=space.views["var"], partial_var=space.views["partial_var"]),
-        partials.formula.argument(space, schedule.target),
-        partials.parts,
-        *map(tl.constexpr, (block, schedule.target.dependent_launch)),
-        warps=clamp(block * parts // 256, 1, 16),
-        dependent=True,
-    )
+    block, terms = min(ceil_pow2(channels), cdiv(_TILE, parts)), partials.formula.argument(space, schedule.target)
+    tensors = Operands(var=space.views["var"], partial_var=space.views["partial_var"])
+    arguments = (terms, partials.parts, *map(tl.constexpr, (block, schedule.target.dependent_launch)))
+    samples, warps = extent(space.kept) // channels, clamp(block * parts // 256, 1, 16)
+    schedule.launch(tritonops_merge_response, samples, tensors, *arguments, warps=warps, dependent=True)

@@ -17,7 +17,7 @@ import triton.language as tl
 from ...._core.geometry import cdiv
 from ...._core.schedule import Schedule
 from ...common.axes import Number, decode, number
-from ...common.dependent import admit_next, await_previous
+from ...common.ordering import admit_next, await_previous
 from ...common.space import Dim, collapse, extent
 from ..shared.formula import FormulaArgs
 from ..shared.layout import Layout
@@ -84,13 +84,7 @@ def units(partials: Partials, applying: Layout) -> int:
 
 
 def launch(
-    partials: Partials,
-    applying: Layout,
-    terms: FormulaArgs,
-    merge: Merge,
-    per_slab: int,
-    tickets: bool,
-    schedule: Schedule,
+    partials: Partials, applying: Layout, merge: Merge, per_slab: int, tickets: bool, schedule: Schedule
 ) -> None:
     """`per_slab` counts `units`."""
     count, layouts = units(partials, applying), (partials.layout, applying)
@@ -100,14 +94,13 @@ def launch(
     left = applying.programs - (slabs - 1) * seconds  # of the last slab's second pass
     if tickets:
         counters = schedule.allocate((slabs + 2,), torch.int32)
-        cleared = (number(counters.numel), tl.constexpr(_CLEARED))
-        schedule.launch(
-            tritonops_clear_counters, cdiv(counters.numel, _CLEARED), Operands(counters=counters), *cleared, warps=4
-        )
+        cleared = (Operands(counters=counters), number(counters.numel), tl.constexpr(_CLEARED))
+        schedule.launch(tritonops_clear_counters, cdiv(counters.numel, _CLEARED), *cleared, warps=4)
         tensors, spans = tensors._replace(counters=counters), [(0, slabs * stage + firsts + left)]
     else:
         spans = [(seconds, firsts), *((slab * stage, stage) for slab in range(1, slabs)), (slabs * stage, left)]
     tilings = [layout.tiling(schedule, partials.warps) for layout in layouts]
+    terms = partials.formula.argument(partials.space, schedule.target)
     for start, programs in spans:
         arguments = (*tilings, terms, merge, *passes, number(start), *partials.constants)
         schedule.launch(tritonops_norm_slabs, programs, tensors, *arguments, warps=partials.warps, dependent=True)

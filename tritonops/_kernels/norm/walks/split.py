@@ -35,27 +35,21 @@ class TwoPasses:
             partials = moments.Partials.of(space, formula, _split_of(config), schedule)
             partials.launch(schedule)
             return moments.launch_merge(partials, partials.space, schedule)
-        if config.algorithm == "slabs" and is_symbolic(
-            self.second_pass_bytes
-        ):  # a graph has a fixed number of launches
-            config = replace(config, algorithm="split")
+        if config.algorithm == "slabs" and is_symbolic(self.second_pass_bytes):
+            config = replace(config, algorithm="split")  # a graph has a fixed number of launches
         passes, apply_tile = self.passes(config, schedule), apply_tile_of(config)
         partials, terms = passes.partials, formula.argument(space, schedule.target)
         if config.algorithm == "slabs" and passes.merge:
-            per_slab = self.per_slab(config, passes)
-            return slabs.launch(
-                partials, passes.applying, terms, passes.merge, per_slab, bool(config["tickets"]), schedule
-            )
+            per_slab, tickets = self.per_slab(config, passes), bool(config["tickets"])
+            return slabs.launch(partials, passes.applying, passes.merge, per_slab, tickets, schedule)
         schedule.reread_bytes = self.reread_bytes
         partials.launch(schedule)
         if passes.merge:
-            return apply.launch(passes.applying, terms, apply_tile, schedule, passes.merge)
+            return apply.launch(passes.applying, terms, apply_tile.warps, schedule, passes.merge)
         space = self._with_statistics(partials.space, schedule)
         (response.launch_merge if formula.channels else moments.launch_merge)(partials, space, schedule)
-        unused = (*PARTIALS, "running_mean", "running_var")
-        return apply.launch(
-            _second_pass(space.only(space.views.keys() - unused), apply_tile), terms, apply_tile, schedule
-        )
+        space = space.only(space.views.keys() - {*PARTIALS, "running_mean", "running_var"})
+        return apply.launch(_second_pass(space, apply_tile), terms, apply_tile.warps, schedule)
 
     @property
     def read_bytes(self) -> int:

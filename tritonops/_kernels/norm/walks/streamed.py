@@ -8,8 +8,7 @@ import triton.language as tl
 from ...._core.schedule import Config, Schedule
 from ...._core.symbolic import assume
 from ...common.axes import decode
-from ...common.dependent import await_previous
-from ...common.fence import issue_loads
+from ...common.ordering import await_previous, issue_loads
 from ...common.space import Space, extent
 from ..last_steps.finish import LastOperands, LastStepArgs, finish, load_last_operands, place_tiles, prefetch
 from ..last_steps.quantization import scale_rows

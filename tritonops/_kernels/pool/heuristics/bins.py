@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...._core.activation import parse_activation
+from ...._core.fused import parse_activation
 from ...._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
 from ...._core.schedule import Config
 from ..bins import Bins

@@ -70,11 +70,8 @@ class PatchesHeuristic(Patches):
     def _area(self, inner: int) -> int:
         """Rows in a patch: enough to keep memory busy, and to share taps where windows overlap."""
         consumed = inner * math.prod(axis.windows.stride for axis in self.axes) * self.tensors.x.dtype.itemsize
-        return clamp(
-            floor_pow2(_BYTES_IN_FLIGHT // consumed),
-            _SHARING_ROWS if self._outer_overlap >= _OVERLAP else 2 if self._outer_overlap > 1 else 1,
-            _MOST_ROWS,
-        )
+        least = _SHARING_ROWS if self._outer_overlap >= _OVERLAP else 2 if self._outer_overlap > 1 else 1
+        return clamp(floor_pow2(_BYTES_IN_FLIGHT // consumed), least, _MOST_ROWS)
 
     def _inner_patch(self) -> int:
         """The fewest outputs whose run is whole vectors. Long windows take more, to share their taps."""
@@ -123,9 +120,8 @@ class PatchesHeuristic(Patches):
                 patches[i] = cdiv(count, cdiv(count, patches[i]))
             elif patches[i] > 8:  # each length is a compile, so longer axes have few to choose from
                 patches[i] = 16 if count > _LONG_AXIS else 8
-        return Config.of(
-            "patches", **dict(zip(KNOBS, patches, strict=False)), share=int(share), warps=4, registers=_REGISTERS
-        )
+        knobs = dict(zip(KNOBS, patches, strict=False))
+        return Config.of("patches", **knobs, share=int(share), warps=4, registers=_REGISTERS)
 
 
 def _is_dense(windows: Windows) -> bool:

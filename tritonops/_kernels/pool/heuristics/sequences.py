@@ -23,6 +23,7 @@ _SHORT_BYTES = 128 << 10  # of a sequence, which one program reads in less time 
 
 @dataclass(frozen=True)
 class SequencePooling(Sequences):
+    @property
     def sizes(self) -> Sizes:
         return Sizes((self.width,), (self.y.shape[0], self.length))
 

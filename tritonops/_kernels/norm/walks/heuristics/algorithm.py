@@ -8,8 +8,7 @@ from ....._core.geometry import VECTOR_BYTES, cdiv
 from ....._core.schedule import Config
 from ....._core.target import Target
 from ....common.space import Space, extent
-from ...shared.formula import Formula
-from ...shared.last_step import PLAIN
+from ...shared.formula import PLAIN, Formula
 from .. import moments
 from ..rows import is_strided
 from ..split import TwoPasses

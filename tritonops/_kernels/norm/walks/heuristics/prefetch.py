@@ -40,6 +40,5 @@ def _registers(space: Space, role: str, elements: int) -> int:
     if in_vectors and inner.strides[role] == 0:
         return 2 * cdiv(elements, x.vector)  # a vector can straddle two values
     is_packed = in_vectors and known(inner.strides[role] == 1) and not view.misalignment
-    return (
-        elements * (view.dtype.itemsize if is_packed else max(_REGISTER_BYTES, view.dtype.itemsize)) // _REGISTER_BYTES
-    )
+    each = view.dtype.itemsize if is_packed else max(_REGISTER_BYTES, view.dtype.itemsize)
+    return elements * each // _REGISTER_BYTES

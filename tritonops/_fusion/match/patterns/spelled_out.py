@@ -1,4 +1,4 @@
-"""What models build from `x.norm(...)`: `normalize`, and ConvNeXt-V2's global response norm."""
+"""Ops that models write in arithmetic: RMS norm, a global pool, `normalize` and ConvNeXt-V2's response norm."""
 
 from __future__ import annotations
 
@@ -10,10 +10,54 @@ from torch.fx import Node
 from ...._ops.checks import holds
 from ...graph import calls
 from ...graph.calls import argument, name_of, other_operand, sole_user
-from ...graph.derived import aten, derive
+from ...graph.derived import aten, derive, size
 from ...graph.metadata import Derived, equals, is_float_tensor, is_number, same_sizes, value
 from ..match import Match
 from ..rules import finds
+from .direct import call_of
+
+
+@finds("rsqrt")
+def rms_norm(root: Node) -> Match | None:
+    """`x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`, or the same over dim 1."""
+    shifted, product = argument(root, 0), calls.sole_user(root)
+    mean, eps = next((pair for pair in calls.either_way(shifted, "add") if is_number(pair[1])), (None, None))
+    x, dims = calls.other_operand(product, "mul", root), calls.kept_mean(mean)
+    if dims is None or product is None or not is_float_tensor(x):
+        return None
+    square = argument(mean, 0)
+    wide = argument(square, 0)
+    is_square = name_of(square) == "square" or equals((calls.operands(square, "pow") or (0, 0))[1], 2)
+    if not is_square or x not in (wide, calls.widened(wide)):
+        return None
+    members = (square, mean, shifted, product, *[wide] * (wide is not x))
+    if dims == [1] and value(x).dim() > 2:
+        return Match.spelled_out("channel_layer_norm", {"input": x, "eps": eps, "uncentred": True}, root, *members)
+    if dims != [value(x).dim() - 1]:
+        return None
+    return Match.spelled_out("rms_norm", {"input": x, "normalized_shape": [size(x, -1)], "eps": eps}, root, *members)
+
+
+@finds("mean")
+def global_pool(mean: Node) -> Match | None:
+    """`x.mean((2, 3))`, with or without `keepdim`, as squeeze-and-excitation blocks and classifier heads write it."""
+    x = calls.argument(mean, 0)
+    if not is_float_tensor(x) or value(mean).dtype != value(x).dtype or value(x).dim() not in (4, 5):
+        return None
+    if calls.dims(mean, 1) != list(range(2, value(x).dim())):
+        return None
+    match = Match.of(f"adaptive_avg_pool{value(x).dim() - 2}d", {"input": x, "output_size": 1}, mean)
+    return match if value(mean).dim() > 2 else replace(match, view=lambda y: derive(aten.flatten.using_ints, y, 1))
+
+
+def is_global_mean(node: Node, dims: list[int]) -> bool:
+    """Whether it only averages its operand over these dims, as a mean or as a pool."""
+    if calls.name_of(node) == "mean":
+        return calls.dims(node, 1) == dims and "dtype" not in node.kwargs and "out" not in node.kwargs
+    pool = call_of(node, "adaptive_avg_pool2d")
+    if pool is None or pool.has_prologue or pool.arguments["activation"] is not None or value(node).dim() != 4:
+        return False
+    return dims == [2, 3] and same_sizes(value(node).shape[2:], [1, 1])
 
 
 @finds("norm")

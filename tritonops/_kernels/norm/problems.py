@@ -1,18 +1,19 @@
-"""The problem behind every norm that measures its input."""
+"""The two kinds of norm: one measures its input, and the other is given its statistics or has none."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from ..._core.schedule import Config, Schedule, Sizes
 from ..._core.symbolic import is_symbolic
 from ..._core.target import Target
 from ..common.space import Space, extent
-from .shared.formula import Formula
-from .shared.last_step import PLAIN
-from .walks import resident, streamed
+from .shared.formula import PLAIN, Formula
+from .walks import apply, resident, streamed
 from .walks.heuristics import algorithm
+from .walks.heuristics import apply as apply_tiles
 from .walks.heuristics.streamed import all_rounders
 from .walks.split import TwoPasses
 
@@ -23,10 +24,7 @@ class Reduction:
 
     space: Space
     formula: Formula
-    tuning_sizes: Sizes
-
-    def sizes(self) -> Sizes:
-        return self.tuning_sizes
+    sizes: Sizes
 
     @property
     def summed(self) -> list[int]:
@@ -49,3 +47,26 @@ class Reduction:
         if config.algorithm == "streamed":
             return streamed.build(self.space, self.formula, config, schedule)
         return TwoPasses(self.space, self.formula).build(config, schedule)
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """Inference batch norm, `standardize` and the elementwise ops."""
+
+    space: Space
+    formula: Formula
+    sizes: Sizes
+    aside: Self | None = None  # an independent problem that runs afterwards, and is too small to tune
+
+    def heuristic(self, target: Target) -> Config:
+        return Config.of("apply", **vars(apply_tiles.heuristic(self.space, target.multiprocessors)))
+
+    def candidates(self, target: Target) -> Iterator[Config]:
+        return (Config.of("apply", **vars(tile)) for tile in apply_tiles.candidates(self.space))
+
+    def build(self, config: Config, schedule: Schedule) -> None:
+        if self.aside is None or extent(self.space.dims):
+            tile, terms = apply.ApplyTile(**dict(config.knobs)), self.formula.argument(self.space, schedule.target)
+            apply.launch(apply.layout(self.space, tile), terms, tile.warps, schedule, follows=False)
+        if self.aside is not None:
+            self.aside.build(self.aside.heuristic(schedule.target), schedule)

@@ -1,14 +1,28 @@
-"""`tritonops.batch_invariant`."""
+"""Settings that hold for one block, on one thread."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from typing import TypeVar
 
+T = TypeVar("T")
+
+stays_torchs = ContextVar("tritonops_stays_torchs", default=False)
 _invariant = ContextVar("tritonops_batch_invariant", default=os.environ.get("TRITONOPS_BATCH_INVARIANT") == "1")
 is_batch_invariant = _invariant.get
+
+
+@contextlib.contextmanager
+def scoped(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager
@@ -18,8 +32,10 @@ def batch_invariant() -> Iterator[None]:
     It holds for every norm and pool that does not reduce over the batch. `TRITONOPS_BATCH_INVARIANT=1` turns it on
     for the whole process.
     """
-    token = _invariant.set(True)
-    try:
+    with scoped(_invariant, True):
         yield
-    finally:
-        _invariant.reset(token)
+
+
+def torchs_own() -> AbstractContextManager[None]:
+    """Keeps a block on torch's own kernels, where `enable` would put it on ours."""
+    return scoped(stays_torchs, True)

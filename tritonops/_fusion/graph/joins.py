@@ -1,7 +1,4 @@
-"""Writes `out[..., 0::2] = a; out[..., 1::2] = b`, which fills a new tensor, as the `stack` that it amounts to.
-
-Wan's transformer and its relatives end their rotary embedding so. Patterns are made of values, and not of writes.
-"""
+"""Gives the steps that join tensors the form and the place in which patterns look for them."""
 
 from __future__ import annotations
 
@@ -16,6 +13,8 @@ from .effects import is_pure
 from .metadata import constant, is_float_tensor, same_sizes, unfit, value
 from .strides import Strides
 
+_REACH = 16  # nodes. Moving a join further would keep its memory for longer
+
 
 class _Write(NamedTuple):
     start: int
@@ -24,6 +23,10 @@ class _Write(NamedTuple):
 
 
 def stack_interleaved_writes(graph: Graph, strides: Strides) -> None:
+    """Writes `out[..., 0::2] = a; out[..., 1::2] = b`, which fills a new tensor, as the `stack` that it amounts to.
+
+    Wan's transformer and its relatives end their rotary embedding so. Patterns are made of values, and not of writes.
+    """
     for out in [node for node in graph.nodes if name_of(node) == "empty_like" and node not in strides.pinned]:
         users = sorted(out.users)
         writes = [write for user in users[:2] if (write := _write(user, out)) and _fills_half(write.source, out)]
@@ -65,3 +68,25 @@ def _fills_half(source: object, out: Node) -> bool:
     *rows, width = value(out).shape
     length = constant(width)
     return length is not None and length % 2 == 0 and same_sizes(value(source).shape, [*rows, length // 2])
+
+
+def hoist_joins(graph: Graph) -> None:
+    """Moves a `cat` or a `pad` in front of the other users of its operand.
+
+    An op that writes into the joined tensor runs where the join did, so those users have to come later.
+    """
+    moved = set[Node]()
+    for join in list(graph.nodes):
+        if name_of(join) not in ("cat", "pad") or not is_float_tensor(join) or unfit(join) or not is_pure(join):
+            continue
+        latest = max(join.all_input_nodes)
+        if latest.op == "placeholder" or (latest not in moved and min(latest.users) is join):
+            continue
+        passed = join.prev
+        for _ in range(_REACH):
+            if passed is not latest and is_pure(passed):
+                passed = passed.prev
+        if passed is latest:
+            moved.add(join)
+            if join.prev is not latest:
+                latest.append(join)

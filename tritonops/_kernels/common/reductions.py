@@ -1,9 +1,4 @@
-"""A sum whose bits do not depend on the order of its terms, for batch invariance.
-
-`tl.sum` adds in an order that follows how the tile lies over the threads, and that changes with the batch. Integer
-addition is associative, so the terms are added in fixed point. Reshaping the tile to force one order would also work,
-but Triton then gives every thread a copy of whole rows.
-"""
+"""Reductions along an axis, where Triton's own will not do."""
 
 from __future__ import annotations
 
@@ -13,7 +8,12 @@ import triton.language as tl
 
 @triton.jit
 def reproducible_sum(x: tl.tensor, AXIS: tl.constexpr = -1) -> tl.tensor:
-    """Along an axis, which is kept. Each term keeps at least 44 bits below the largest one's first."""
+    """Along an axis, which is kept. Its bits do not depend on the order of its terms, as batch invariance needs.
+
+    `tl.sum` adds in an order that follows how the tile lies over the threads, and that changes with the batch. Integer
+    addition is associative, so the terms are added in fixed point, each to at least 44 bits below the largest one's
+    first. Reshaping the tile to force one order would also work, but every thread would then get a copy of whole rows.
+    """
     BITS: tl.constexpr = tl.int64 if x.dtype == tl.float64 else tl.int32
     FRACTION: tl.constexpr = x.dtype.fp_mantissa_width
     BIAS: tl.constexpr = x.dtype.exponent_bias
@@ -27,3 +27,10 @@ def reproducible_sum(x: tl.tensor, AXIS: tl.constexpr = -1) -> tl.tensor:
     total = fixed.to(x.dtype) * (1.0 / ONE) * (normal << FRACTION).to(x.dtype, bitcast=True)
     # With an infinity or a NaN among the terms, every order gives the same float sum.
     return tl.where(exponent <= 2 * BIAS, total, tl.sum(scaled, AXIS, keep_dims=True))
+
+
+@triton.jit
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Along an axis, which is kept. Unlike `tl.max`, it lets NaN through."""
+    nan = tl.sum(tl.where(x == x, 0.0, x), AXIS, keep_dims=True)
+    return tl.where(nan == 0, tl.max(x, AXIS, keep_dims=True), nan)
