@@ -182,6 +182,18 @@ def test_the_strides_of_single_cells_decide_a_later_layout():
         assert [y.stride() for y in run(image)] == [y.stride() for y in function(image)]
 
 
+@pytest.mark.parametrize("norm", [lambda y: F.rms_norm(y, (1,)), lambda y: F.local_response_norm(y, 2)])
+def test_a_norm_of_single_cells_has_the_strides_of_the_real_kernel(norm):
+    """On the CPU, its fake kernel gives others."""
+
+    def function(x):
+        return norm(F.adaptive_avg_pool2d(x, 1))
+
+    x, backend = channels_last(randn(*IMAGE)), tritonops.Backend(compiler="eager")
+    assert torch.compile(function, backend=backend)(x).stride() == function(x).stride()
+    assert len(backend.report.swapped) == 2
+
+
 def test_the_stride_of_a_batch_of_one_decides_a_group_norms_layout(fused):
     """An attention block leaves such a view."""
 

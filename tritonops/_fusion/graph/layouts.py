@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
@@ -29,6 +30,7 @@ _ANY_LAYOUT = frozenset({
 _STRIDE_READERS = ("stride", "storage_offset", "is_contiguous")  # parts of names, as of `as_strided` and `sym_stride`
 _OTHERWISE_ON_THE_CPU = ("group_norm", "batch_norm", "max_pool1d")
 _LIKE_ELEMENTWISE = ("empty_like", "flip")
+_TINY = 1 << 16  # elements, up to which the CPU's own kernel is quick to ask, as it is behind a global pool
 _MOST_VARIED = 3  # inputs whose layout is also varied alone, in pairs, and along with those of the same shape
 
 Trial = dict[Node, Hashable]  # each node's result, for one layout of the graph's inputs
@@ -127,8 +129,10 @@ def _as_in_eager(node: Node, result: Spec, trial: Trial) -> Spec:
     if 1 not in result.shape or effects.writes:
         return result
     operands = {x: trial[x] for x in node.all_input_nodes}
+    tensors = {x: spec for x, spec in operands.items() if isinstance(spec, Spec)}
+    if name in calls.NORMS and all(x.device.type == "cpu" and math.prod(x.shape) <= _TINY for x in tensors.values()):
+        return result._replace(strides=real_strides(node, operands) or result.strides)
     if effects.is_view or name in calls.RESHAPES:  # meta tensors run the real code of a view
-        tensors = {x: spec for x, spec in operands.items() if isinstance(spec, Spec)}
         on_meta = {x: spec._replace(device=torch.device("meta")) for x, spec in tensors.items()}
         strides = real_strides(node, operands | on_meta)
         return result._replace(strides=strides or result.strides)
