@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._core.fused import AFTER, BEFORE, EPILOGUE, Activation, parse_activation
+from ._core.fused import AFTER, BEFORE, Activation, parse_activation
 from ._core.geometry import accumulator
 from ._integration.operator import OPERATORS
 from ._integration.schema import Ints
@@ -23,7 +23,7 @@ from ._ops.checks import dimensions
 from ._ops.forwards import FORWARDS, OnKernels, kernel, own_copy
 from ._patch.fallback import RECORDING, is_exporting_onnx, needs_derivatives, warn_once
 from ._reference import norms as reference
-from ._reference.fused import activate, prologue, take_steps
+from ._reference.fused import activate, epilogue, prologue
 from ._reference.sequences import sequence_pool
 
 __all__ = [
@@ -107,15 +107,12 @@ class _OnKernels(OnKernels):
         """The same steps in PyTorch, with the dtypes that the op gives."""
         given = {name: kwargs[name] for name in self._operands if kwargs.get(name) is not None}
         others = {name: value for name, value in kwargs.items() if name not in self._operands}
-        if given.get("post_mul_offset"):
-            given["post_mul"] = given["post_mul"] + given["post_mul_offset"]
         is_summed = "return_sum" in self._operands and "pre_add" in given
         dtype = torch.result_type(input, given["pre_add"]) if is_summed else input.dtype
         s = activate(prologue(input, given, given.get("pre_eps", 0.0)), given.get("pre_activation")).to(dtype)
         result = self._with_torch(s, *args, **others)
         y, *indices = result if isinstance(result, tuple) else (result,)
-        scaled = y * given["post_scale"] if "post_scale" in given else y
-        y = activate(take_steps(scaled, EPILOGUE, given), self.activation).to(y.dtype)
+        y = epilogue(y, given, given.get("post_mul_offset"), given.get("post_scale"), self.activation).to(y.dtype)
         return (y, s) if given.get("return_sum") else (y, *indices) if indices else y
 
     def _with_torch(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_lock = threading.Lock()
+writing = threading.Lock()  # whoever else changes such a cache holds this too
 
 
 def remember(cache: dict[Hashable, T], key: Hashable, value: T, limit: int) -> None:
     """The oldest entry goes first. Readers use the dict itself, and take no lock."""
-    with _lock:
+    with writing:
         cache[key] = value
         while len(cache) > limit:
             del cache[next(iter(cache))]

@@ -20,6 +20,13 @@ Tensors = tuple[View | None, ...]  # a named tuple, by role
 
 _SCRATCH_ALIGNMENT = 128
 _REGISTER_FILE = 65536
+FREE_SCRATCH = 1 << 19  # bytes that any call may take
+_SCRATCH_SHARE = 80  # beyond those, the input's bytes for each byte of scratch
+
+
+def affordable_scratch(input_bytes: int) -> int:
+    """The bytes of partial results that a call may take."""
+    return max(FREE_SCRATCH, input_bytes // _SCRATCH_SHARE)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from .._compat.dispatch import (
     runs_at_trace_time,
 )
 from .._core import target
+from .._core.bounded import remember
 from .._core.geometry import VECTOR_BYTES
 from .._core.scopes import is_batch_invariant, scoped
 from .._runtime.observers import listeners, observers, open_blocks
@@ -201,7 +202,7 @@ class Operator:
             converted = {i: name for i, name in enumerate(given) if request.tensors[name] is not given[name]}
             if converted:
                 runner = _casting(runner, {i: request.given[name].dtype for i, name in converted.items()})
-            plans.add(key, runner)
+            remember(plans.entries, key, runner, plans.limit)
         return runner(tensors, addresses)
 
     def _dispatch(self, args: Sequence[Any], kwargs: Arguments) -> Any:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.fused import PROLOGUE, Activation, parse_activation
+from .._core.fused import EPILOGUE, PROLOGUE, Activation, parse_activation
 
 _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
     None: lambda x: x,
@@ -45,6 +45,14 @@ def prologue(x: Tensor, operands: Mapping[str, Tensor], eps: float = 0.0) -> Ten
     if "pre_var" in operands:
         operands["pre_mul"] = operands.get("pre_mul", 1.0) * torch.rsqrt(operands["pre_var"] + eps)
     return take_steps(x, PROLOGUE, operands)
+
+
+def epilogue(
+    y: Tensor, operands: Mapping[str, Tensor], offset: float | None, scale: float | None, activation: Activation
+) -> Tensor:
+    """`offset` is added to `post_mul`, and `scale` comes first."""
+    operands = {**operands, "post_mul": operands["post_mul"] + offset} if offset else operands
+    return activate(take_steps(y if scale is None else y * scale, EPILOGUE, operands), activation)
 
 
 def affine(x: Tensor, factor: Tensor | None, shift: Tensor | None) -> Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _configs
+from .._core.bounded import writing
 from .._core.geometry import View, accumulator
 from .._core.schedule import Config, Problem, Schedule
 from .._core.scopes import is_batch_invariant
@@ -172,13 +172,6 @@ class PlanCache:
         self.generation = 0  # counts `forget_runners`, for those who hold on to a runner
         self.warming: list[Callable[[Request], None]] = []  # for each open `warm_up`, what new calls are shown to
         self.stand_ins: Callable[[Request], launch.Loaded | None] | None = None  # what those have loaded
-        self._lock = threading.Lock()
-
-    def add(self, key: Hashable, runner: Runner) -> None:
-        with self._lock:
-            self.entries[key] = runner
-            while len(self.entries) > self.limit:
-                del self.entries[next(iter(self.entries))]
 
     def clear(self) -> None:
         """To be called when stored configurations change."""
@@ -186,7 +179,7 @@ class PlanCache:
         self.forget_runners()
 
     def forget_runners(self) -> None:
-        with self._lock:
+        with writing:
             self.entries.clear()
             self.generation += 1
 

@@ -23,24 +23,9 @@ from ..common.affine import affine
 from ..common.axes import Constant, Number, constants, decode, dim_of, divide, index_type, number, steps, within
 from ..common.epilogue import activate, triton_dtype
 from ..common.ordering import admit_next, await_previous
+from . import fusions as fused
 from .conv import Convolution
-from .fusions import (
-    NORM,
-    PROLOGUE,
-    ByChannel,
-    Channels,
-    FusionArgs,
-    Fusions,
-    Operands,
-    allocate_sums,
-    load_by_channel,
-    load_norm,
-    load_prologue,
-    measure,
-    merge_sums,
-    prologue,
-    store_sums,
-)
+from .fusions import NORM, ByChannel, Channels, FusionArgs, Fusions, Operands
 
 MOST_TAPS = 64  # along the width, which is always unrolled
 _MOST_LOADS = 160  # of inputs and weights, unrolled: compile time grows faster than their square
@@ -116,11 +101,11 @@ def tritonops_depthwise_conv(
     corner = tensors.x + _offset(Place(place.image, group, top, left), strides.x, tiling)
     weight = tensors.weight + place.channel * decode(strides.weight[0], tiling.INDEX)
     await_previous(tiling.DEPENDENT)
-    operands = load_prologue(tensors, strides, Channels(place.image, group, mask), fusions)
+    operands = fused.load_prologue(tensors, strides, Channels(place.image, group, mask), fusions)
     source = Source(corner, mask, top, left, operands)
     channels = Channels(place.image, place.channel, mask)
 
-    bias = tl.broadcast_to(load_by_channel(tensors.bias, strides.bias, channels, fusions), (tiling.BLOCK,))
+    bias = tl.broadcast_to(fused.load_by_channel(tensors.bias, strides.bias, channels, fusions), (tiling.BLOCK,))
     row_sums: tl.tuple = ()
     for _ in tl.static_range(width.BLOCK):
         row_sums += (bias,)
@@ -146,7 +131,7 @@ def tritonops_depthwise_conv(
                     updated += (sums[row],)
             sums = updated
 
-    norm, total = load_norm(tensors, strides, channels, fusions), tl.zeros((tiling.BLOCK,), tiling.DTYPE)
+    norm, total = fused.load_norm(tensors, strides, channels, fusions), tl.zeros((tiling.BLOCK,), tiling.DTYPE)
     rows_left = decode(height.outputs, tiling.INDEX) - place.row
     columns_left = decode(width.outputs, tiling.INDEX) - place.column
     for row in tl.static_range(height.BLOCK):
@@ -158,13 +143,13 @@ def tritonops_depthwise_conv(
                 y += tl.load(addend, wanted).to(tiling.DTYPE)
             y = activate(y, fusions.activation)
             tl.store(_locate(tensors.y, strides.y, place, row, column, tiling), y, wanted)
-            total += measure(y, wanted, fusions)
+            total += fused.measure(y, wanted, fusions)
     if tensors.statistics is not None:
         image, part, first = _share(tiling)
         channel = first + tl.arange(0, tiling.SPAN)
         total = tl.sum(tl.reshape(total, (tiling.BLOCK // tiling.SPAN, tiling.SPAN)), 0)
         at = Channels(image, channel, channel < tiling.CHANNELS)
-        store_sums(total, part, at, tensors, strides.statistics, fusions)
+        fused.store_sums(total, part, at, tensors, strides.statistics, fusions)
 
 
 @triton.jit
@@ -235,7 +220,7 @@ def _read_line(
         present = mask & within(source.left + i * width.DILATION, decode(width.size, tiling.INDEX))
         x = tl.load(start + decode(strides.x[3], tiling.INDEX) * (i * width.DILATION), present, other=0.0)
         if fusions.PROLOGUE:  # padding stays zero
-            x = tl.where(present, prologue(x, source.prologue, fusions), 0.0)
+            x = tl.where(present, fused.prologue(x, source.prologue, fusions), 0.0)
         line += (x.to(tiling.DTYPE),)
     return line
 
@@ -335,14 +320,14 @@ class Depthwise:
             )  # fmt: skip
             views["weight"] = packed.permute((3, 2, 0, 1))
         strides = Operands(**{role: self._strides(role, view) for role, view in views.items()})
-        tensors = Operands(**views, sums=allocate_sums(views, parts, self._compute, schedule))
+        tensors = Operands(**views, sums=fused.allocate_sums(views, parts, self._compute, schedule))
         sweeps = _sweep(height, config["rows"]), _sweep(width, config["cols"])
         fusions = self.fusions.argument(views, self._compute)
         schedule.launch(
             tritonops_depthwise_conv, programs, tensors, strides, tiling, *sweeps, fusions,
             warps=config["warps"], dependent=True,
         )  # fmt: skip
-        merge_sums(tensors, fusions, schedule)
+        fused.merge_sums(tensors, fusions, schedule)
 
     def _is_small(self, target: Target) -> bool:
         return self.convolution.views["y"].numel < target.multiprocessors * 2**12
@@ -394,7 +379,7 @@ class Depthwise:
 
     def _strides(self, role: str, view: View) -> tuple[Any, ...]:
         """Those that only the model decides are compiled in, and become part of the instructions that load."""
-        if role in ("bias", "statistics", *NORM, *PROLOGUE):
+        if role in fused.BY_CHANNEL:
             return ByChannel(*(steps([dim_of({role: view}, d)], role, self.vector) for d in (0, 1)))
         channels = None if self._is_planar else view.shape[1]
         return tuple(

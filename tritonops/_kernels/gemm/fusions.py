@@ -23,6 +23,7 @@ from ..common.space import Dim
 # Operands with one value for each channel, or for each sample and channel.
 PROLOGUE = ("pre_bias", "pre_mean", "pre_var", "pre_mul", "pre_add")
 NORM = ("norm_mean", "norm_var", "norm_weight", "norm_bias")
+BY_CHANNEL = ("bias", "statistics", *NORM, *PROLOGUE)
 
 _MERGED_PARTS, _MERGED_SUMS = tl.constexpr(32), tl.constexpr(32)  # the merge's tile
 

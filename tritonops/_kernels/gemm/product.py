@@ -23,25 +23,10 @@ from ..common.axes import Constant, Number, Step, constants, decode, divide, ind
 from ..common.epilogue import activate, triton_dtype
 from ..common.ordering import admit_next, await_previous
 from ..common.space import Dim, collapse, extent
+from . import fusions as fused
 from . import tiles
 from .conv import Convolution, Window, corner, in_image
-from .fusions import (
-    NORM,
-    PROLOGUE,
-    ByChannel,
-    Channels,
-    FusionArgs,
-    Fusions,
-    Operands,
-    allocate_sums,
-    load_by_channel,
-    load_norm,
-    load_prologue,
-    measure,
-    merge_sums,
-    prologue,
-    store_sums,
-)
+from .fusions import NORM, PROLOGUE, ByChannel, Channels, FusionArgs, Fusions, Operands
 from .tiles import Shape, Tile
 
 # Programs that run together cover a band this many tiles high, so that they share both operands in L2.
@@ -171,7 +156,7 @@ def _sum_products(
         w_tile = tl.load(w_at, w_mask, other=0.0)
         if fusions.PROLOGUE:
             at = Channels(place.batch, x_line + start, x_line + start < depth)
-            x_tile = prologue(x_tile, load_prologue(tensors, addresses, at, fusions), fusions)
+            x_tile = fused.prologue(x_tile, fused.load_prologue(tensors, addresses, at, fusions), fusions)
             if window is not None:  # padding stays zero
                 x_tile = tl.where(x_mask, x_tile, 0.0)
             elif tiling.RAGGED:
@@ -202,16 +187,16 @@ def _finish(
     mask = _mask(place, tiling)
     y, at = total.to(fusions.DTYPE), Channels(place.batch, place.col, place.col < decode(tiling.cols, tiling.INDEX))
     if tensors.bias is not None:
-        y += load_by_channel(tensors.bias, addresses.bias, at, fusions)
-    y = affine(y, *load_norm(tensors, addresses, at, fusions), fusions.norm_eps)
+        y += fused.load_by_channel(tensors.bias, addresses.bias, at, fusions)
+    y = affine(y, *fused.load_norm(tensors, addresses, at, fusions), fusions.norm_eps)
     if tensors.post_add is not None:
         y += tl.load(_locate(tensors.post_add, addresses.post_add, place), mask).to(y.dtype)
     y = activate(y, fusions.activation)
     tl.store(_locate(tensors.y, addresses.y, place), y, mask)
     if tensors.statistics is not None:
-        measured = measure(y, place.row < decode(tiling.rows, tiling.INDEX), fusions)
+        measured = fused.measure(y, place.row < decode(tiling.rows, tiling.INDEX), fusions)
         sums = tl.sum(measured, 1 if tiling.TRANSPOSED else 0, keep_dims=True)
-        store_sums(sums, place.part, at, tensors, addresses.statistics, fusions)
+        fused.store_sums(sums, place.part, at, tensors, addresses.statistics, fusions)
 
 
 @triton.jit
@@ -299,7 +284,8 @@ class Product:
         if tile.splits > 1:
             size = (tile.splits, shape.batch, shape.rows, shape.cols)
             views["partial"] = schedule.allocate(size, accumulator(self._factor))
-        tensors = Operands(**views, sums=allocate_sums(views, cdiv(shape.rows, tile.rows), self._epilogue, schedule))
+        sums = fused.allocate_sums(views, cdiv(shape.rows, tile.rows), self._epilogue, schedule)
+        tensors = Operands(**views, sums=sums)
         fusions = self.fusions.argument(self.views, self._epilogue)
         precision = "tf32" if self._uses_tf32(schedule.target) else "ieee"
         factor, total = triton_dtype(self._factor), triton_dtype(accumulator(self._factor))
@@ -316,7 +302,7 @@ class Product:
             arguments = (tensors, addresses, self._tiling(tile, shape, dependent), fusions)
             programs = tile.programs(shape) // tile.splits
             schedule.launch(tritonops_gemm_merge, programs, *arguments, warps=tile.warps, dependent=True)
-        merge_sums(tensors, fusions, schedule)
+        fused.merge_sums(tensors, fusions, schedule)
 
     @property
     def _factor(self) -> torch.dtype:
@@ -359,7 +345,7 @@ class Product:
         return bool(rows and cols) and example(rows[0].strides["y"]) < example(cols[0].strides["y"])
 
     def _address(self, role: str) -> Address | ByChannel:
-        if role in ("bias", "statistics", *NORM, *PROLOGUE):
+        if role in fused.BY_CHANNEL:
             channels = self.depth if role in PROLOGUE else self.cols
             return ByChannel(*(steps(dims, role, self._vector(role)) for dims in (self.batch, channels)))
         depth = self.depth if role in _FACTORS else ()

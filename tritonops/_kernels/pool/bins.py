@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..._core.geometry import cdiv, ceil_pow2, clamp, floor_pow2
-from ..._core.schedule import Config, Schedule
+from ..._core.schedule import Config, Schedule, affordable_scratch
 from ..._core.symbolic import common_factor, example, is_symbolic, known, larger
 from ..common.axes import number
 from ..common.epilogue import name_of_dtype
@@ -34,8 +34,6 @@ _COARSE = tuple(3 * n for n in _DOUBLING)
 _FINE = (4, 8, 12, 16, *_COARSE[3:])  # where a load brings one element, a masked one costs as much as a real one
 _REGISTERS = 128  # of a thread, so that 16 warps fit a multiprocessor
 _MOST_PARTS = 65535  # of a grid's second axis
-_SCRATCH_BYTES = 1 << 19  # that any call may take
-_SCRATCH_SHARE = 80  # beyond those, the input's bytes for each byte of scratch
 
 
 @dataclass(frozen=True)
@@ -197,7 +195,7 @@ class Bins(Job):
         of_cells = (fold.DTYPE.value, walk.index)[: 2 if tensors.indices else 1]
         dtypes = [getattr(torch, name_of_dtype(dtype)) for dtype in of_cells]
         part_bytes, usual = self.outputs * sum(dtype.itemsize for dtype in dtypes), example(length)
-        affordable = min(max(_SCRATCH_BYTES, self.nbytes // _SCRATCH_SHARE) // part_bytes, _MOST_PARTS)
+        affordable = min(affordable_scratch(self.nbytes) // part_bytes, _MOST_PARTS)
         idle = self.target.multiprocessors / self._programs(config)
         filling = int(min(config["waves"] * idle, max(usual // 2, min(usual, idle))))
         steps_per_part = cdiv(usual, clamp(max(filling, cdiv(usual, _MOST_STEPS)), 1, affordable))

@@ -9,13 +9,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..._core.fused import EPILOGUE, OPERANDS, PROLOGUE, Steps
+from ..._core.fused import OPERANDS, PROLOGUE, Steps
 from ..._core.geometry import View, accumulator
 from ..._core.schedule import Problem, Sizes
 from ..._kernels.common.space import Space
 from ..._kernels.norm.problems import Elementwise, Reduction
 from ..._kernels.norm.shared.formula import Formula
-from ..._reference.fused import activate, take_steps
+from ..._reference.fused import epilogue, take_steps
 from ..._runtime.planning import Call, Result, Views, result_slot
 from ..checks import require_broadcast, require_floats, require_shape
 
@@ -115,12 +115,9 @@ class Fusions:
     ) -> Call:  # fmt: skip
         def reference(dtype: torch.dtype) -> list[Tensor]:
             tensors = {name: tensor.to(dtype) for name, tensor in self._tensors.items()}
-            if self._offset:
-                tensors["post_mul"] = tensors["post_mul"] + self._offset
             s = take_steps(self.input.to(dtype), PROLOGUE, tensors)
             s = s if tensors.keys().isdisjoint(PROLOGUE) else s.to(self.dtype).to(dtype)
-            y = norm(s) if self._scale is None else norm(s) * self._scale
-            y = activate(take_steps(y, EPILOGUE, tensors), self._given.get("activation"))
+            y = epilogue(norm(s), tensors, self._offset, self._scale, self._given.get("activation"))
             return [y, s][: 1 + self._has_sum]
 
         results = [result._replace(dtype=self.dtype)] * (1 + self._has_sum)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ...._core.geometry import VECTOR_BYTES, cdiv, ceil_pow2, clamp
-from ...._core.schedule import Schedule
+from ...._core.schedule import FREE_SCRATCH, Schedule, affordable_scratch
 from ...._core.symbolic import assume, example, is_symbolic, known, larger
 from ...._core.target import Target
 from ...common.axes import decode, number
@@ -37,8 +37,6 @@ _MOST_STEPS = 256  # a lane adds up its steps one after another, so more would c
 _INVARIANT_STEPS = 4  # of a split, where the batch has no say: partial results then stay under 2% of the input
 _SHORT_RUN = 16 * VECTOR_BYTES  # of a group's channels, under which neighbouring groups share a tile
 MOST_WASTE = 1 / 4  # of the rows of a tile of channels
-_FREE_SCRATCH = 1 << 19  # bytes of partial results that any call may take
-_SCRATCH_SHARE = 80  # beyond those, the input's bytes for each byte of partial results
 
 
 @triton.jit
@@ -156,7 +154,7 @@ class Partials:
         width, length, step = int(extent(dim for dim in rows if dim.reduced)), extent(cols), split.cols * CHUNKS
         programs = example(extent(batch) * cdiv(extent(rows), split.rows))
         wanted = cdiv(split.waves * target.multiprocessors * slabs, programs)
-        room = max(_FREE_SCRATCH, example(space.views["x"].nbytes) // _SCRATCH_SHARE)
+        room = affordable_scratch(example(space.views["x"].nbytes))
         room //= example(groups) * width * len(roles) * dtype.itemsize
         wanted = min(wanted, _MOST_IN_A_SLAB) if slabs > 1 else wanted
         if is_symbolic(length):  # the number of splits is bounded, and they grow with the length
@@ -172,7 +170,7 @@ class Partials:
         is_tile = channels(space, target) and ceil_pow2(most) <= max(most, room * width)
         if is_tile and is_symbolic(length):  # lists that are mostly empty must not outgrow the input
             nbytes = groups * ceil_pow2(most) * len(roles) * dtype.itemsize
-            is_tile = assume(nbytes <= 2 * _FREE_SCRATCH + space.views["x"].nbytes // 16)
+            is_tile = assume(nbytes <= 2 * FREE_SCRATCH + space.views["x"].nbytes // 16)
         block = ceil_pow2(most) if is_tile or formula.channels else max(ceil_pow2(most), 32)
         pitch = number(block, fixed=True) if is_tile else number(count)
         buffers = {role: schedule.allocate((groups, pitch.value), dtype) for role in roles}
