@@ -54,6 +54,21 @@ def test_nothing_starts_after_the_budget(models):
     assert {row["status"] for row in models("--budget", "1e-9").values()} == {"skipped"}
 
 
+@pytest.mark.parametrize(
+    ("name", "mode", "is_ours"),
+    [
+        (variants.COMPILED, None, False),
+        (variants.BACKEND, None, True),
+        (variants.AUTOTUNED, "max-autotune-no-cudagraphs", False),
+        (variants.MEASURED, "max-autotune-no-cudagraphs", True),
+    ],
+)
+def test_each_backend_has_a_rival_that_is_compiled_in_the_same_mode(monkeypatch, name, mode, is_ours):
+    monkeypatch.setattr(torch, "compile", lambda model, **options: options)
+    options, report = variants._variant(name, torch.nn.LayerNorm(4), timed=True)
+    assert options["mode"] == mode
+    assert ("backend" in options and options["backend"].report is report) == is_ours
+
 def test_timings_survive_a_run_that_does_not_replace_them(tmp_path, monkeypatch, capsys):
     row = {"model": "vae_decoder", "variant": "eager", "status": "ok", "median_ms": 2.0}
     earlier = {"device": "A GPU", "layout": "channels_last", "started": "2030-01-07T09:00Z", "results": [row]}
