@@ -69,6 +69,7 @@ def test_each_backend_has_a_rival_that_is_compiled_in_the_same_mode(monkeypatch,
     assert options["mode"] == mode
     assert ("backend" in options and options["backend"].report is report) == is_ours
 
+
 def test_timings_survive_a_run_that_does_not_replace_them(tmp_path, monkeypatch, capsys):
     row = {"model": "vae_decoder", "variant": "eager", "status": "ok", "median_ms": 2.0}
     earlier = {"device": "A GPU", "layout": "channels_last", "started": "2030-01-07T09:00Z", "results": [row]}

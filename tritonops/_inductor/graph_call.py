@@ -112,7 +112,7 @@ class GraphCall:
 
     def request(self, sizes: Sizes) -> Request:
         """An eager call at these sizes, on meta tensors."""
-        return self._request(dict(zip(self.factors, self._evaluate(*sizes.values()), strict=True)))
+        return self._request(self._values(sizes))
 
     def build(self, sizes: Sizes, config: Config | None, assuming: bool = False) -> Built:
         """For symbolic sizes. If `assuming`, they are to be as aligned as these, and as far from 32 bits."""
@@ -138,12 +138,15 @@ class GraphCall:
         variant = Variant([each for each in (*filled, *limits, *assumed) if each is not sympy.true], calls, scratch)
         return Built(variant, config, schedule, results, request.written, limits, declined)
 
+    def _values(self, sizes: Sizes) -> dict[sympy.Expr, int]:
+        return dict(zip(self.factors, self._evaluate(*sizes.values()), strict=True))
+
     @contextlib.contextmanager
     def _symbolic(self, sizes: Sizes) -> Iterator[tuple[Request, Translate, Callable[[], list[sympy.Basic]]]]:
         """A request with one symbol for each factor, and what gives the conditions that branches on those have set."""
         symbols = Symbols()
         values = {}
-        for factor, n in zip(self.factors, self._evaluate(*sizes.values()), strict=True):
+        for factor, n in self._values(sizes).items():
             _, least, most = self.range_of(factor)
             values[factor] = symbols.new(n, least, most)
         factors = {expression_of(value): factor for factor, value in values.items()}

@@ -86,9 +86,8 @@ def _in_memory(match: Match, neighbours: Neighbours) -> Iterable[Node]:
 
 def _overruled(ruled: Plan, choices: Choices, judge: Judge) -> Plan:
     """Wherever there are times. Of two winners that exclude each other, the greater gain counts."""
-    longest = {
-        anchor: match for anchor, matches in choices.items() for match in matches[::-1] if not match.repeats_a_pass
-    }
+    shortest_first = (match for matches in choices.values() for match in matches[::-1])
+    longest = {match.anchor: match for match in shortest_first if not match.repeats_a_pass}
     found = judge(list((longest | ruled.taken).values()))
     timed = {match: evidence.times for match, evidence in found.items() if evidence.times}
     plan = Plan(reasons=dict.fromkeys(ruled.taken, NEIGHBOURS) | ruled.reasons)

@@ -167,9 +167,8 @@ class Cut:
         """Of the arguments, each in the layout that Inductor will have given it."""
 
         def size(n: Any) -> Any:
-            found = sympy.sympify(expression_of(n)).xreplace(values) if _expressions(n) else example_of(n)
-            found = sympy.sympify(found)
-            return int(found) if found.is_Integer else found
+            given = sympy.sympify(expression_of(n)).xreplace(values) if _expressions(n) else example_of(n)
+            return int(found) if (found := sympy.sympify(given)).is_Integer else found
 
         specs = []
         for x in self._arguments:

@@ -49,7 +49,7 @@ def as_loaded(match: Match) -> Iterator[Match]:
 
 @grows(Stage.PROLOGUE)
 def batch_norm(pool: Match) -> Iterator[Match]:
-    """An inference batch norm in front of a pool, whose parameters that reads as they are."""
+    """An inference batch norm in front of a pool, which reads its parameters as they are."""
     if pool.op not in calls.POOLS or not has_room(pool) or not pool.takes("pre_add"):
         return
     if (match := as_prologue(operands.unrounded(pool))) is None:
