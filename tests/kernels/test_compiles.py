@@ -59,6 +59,16 @@ def test_each_kernel_compiles(compiler, case, gpu):
     compile_all(compiler, case, gpu, every=False)
 
 
+def test_each_kernel_compiles_with_its_most_operands(compiler):
+    """The interpreter runs steps that the compiler refuses, and an operand that is absent has no step."""
+    requests = [case.build().request(TARGETS["h100"]) for case in CASES]
+    launches = [launch for request in requests for launch in request.schedule().launches]
+    fullest = {launch.name: launch for launch in sorted(launches, key=lambda launch: sum(map(bool, launch.tensors)))}
+    assert fullest["tritonops_pool_patches"].tensors.pre_var
+    for launch in fullest.values():
+        assert compiler.submit(launch, TARGETS["h100"]).result().registers > 0
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("gpu", ARCHITECTURES)
 @pytest.mark.parametrize("case", SWEPT, ids=str)

@@ -88,15 +88,11 @@ class Fold(NamedTuple):
     factor: Real
     pre_eps: Real | None
     each_source: tuple[Constant, ...]  # range(sources), for a comprehension
+    places: tuple[Constant, ...]  # of each operand of the prologue among the sources, or 0 if the call has none
     low: int | None  # with high, the activation of integers
     high: int | None
     MAXIMUM: Constant
     INDEXED: Constant
-    PRE_BIAS: Constant  # its place among the sources that the call has, or 0 if it has none; so for the next four
-    PRE_MEAN: Constant
-    PRE_VAR: Constant
-    PRE_MUL: Constant
-    PRE_ADD: Constant
     SIGN: Constant  # where not 0, taps are `SIGN * abs(x)`, and the result is multiplied by it again
     AS_LOADED: Constant  # whether taps need none of the above
     FILL: Constant  # stands for a tap in the padding
@@ -123,12 +119,12 @@ class Fold(NamedTuple):
             factor=real(reducer.factor, compute),
             pre_eps=real(reducer.pre_eps, compute),
             each_source=tuple(map(tl.constexpr, range(len(given)))),
+            places=tuple(tl.constexpr(given.index(role) if role in given else 0) for role in SOURCES[1:]),
             low=low,
             high=high,
             **constants(
                 MAXIMUM=reducer.maximum,
                 INDEXED=tensors.indices is not None,
-                **{role.upper(): given.index(role) if role in given else 0 for role in SOURCES[1:]},
                 SIGN=int(math.copysign(1, norm)) if norm and reducer.maximum else 0,
                 AS_LOADED=norm is None and not has_prologue,
                 FILL=torch.iinfo(dtype).min if integral else -math.inf if reducer.maximum else 0.0,
@@ -157,8 +153,7 @@ def sources_of(tensors: Tensors) -> tl.tuple:
 
 @triton.jit
 def _prologue(loaded: tl.tuple, fold: Fold) -> tl.tensor:
-    places = (fold.PRE_BIAS, fold.PRE_MEAN, fold.PRE_VAR, fold.PRE_MUL, fold.PRE_ADD)
-    operands = [loaded[place] if place > 0 else tl.zeros((), fold.DTYPE) for place in places]
+    operands = [loaded[place] if place > 0 else tl.zeros((), fold.DTYPE) for place in fold.places]
     return activate(affine(loaded[0], *operands, fold.pre_eps), fold.pre_activation)
 
 
