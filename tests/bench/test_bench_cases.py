@@ -94,6 +94,7 @@ def test_formula_of_what_torch_cannot_say_in_one_call(name):
     check_formula(subject.op, by_name(subject))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shrunken_workload_is_the_same_kind_of_call(name):
     full = SHIPPED[name]

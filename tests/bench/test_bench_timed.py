@@ -111,6 +111,7 @@ def cases(folder):
     return run(folder, [*jobs, job("all NaN", eps=-100)])
 
 
+@pytest.mark.exhaustive
 def test_a_right_case_has_every_figure_although_its_station_died_meanwhile(cases):
     case = cases["fine"]
     assert case.status == "ok"

@@ -30,6 +30,7 @@ def compiler():
         yield pool
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 def test_every_launch_of_a_split_waits_first(compiler, name):
     launches = CALLS[name].request(TARGET).schedule().launches

@@ -33,6 +33,7 @@ def main_kernel(compiler, request):
     ).result()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_workloads_use_tensor_cores_and_do_not_spill(compiler, workload):
     code = main_kernel(compiler, workload.request(target=H100))

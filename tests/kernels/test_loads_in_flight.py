@@ -38,6 +38,7 @@ def waits(code):
     return now
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", ["ln_bert_postnorm", "rms_gemma3_sandwich", "gn_sd15_cpg10", "in_style_residual", "add_resnet_relu_cl"]
 )

@@ -16,6 +16,7 @@ def compiler():
         yield pool
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("gpu", "dtype"), [("a10", torch.float32), ("a100", torch.float64), ("t4", torch.float32)])
 def test_a_split_with_wide_operands_fits(compiler, gpu, dtype):
     x, wide = (torch.empty(16, 2**20, dtype=each, device="meta") for each in (torch.half, dtype))

@@ -63,6 +63,7 @@ def test_rows_that_cannot_shift(make):
     check(make(), RESIDENT)
 
 
+@pytest.mark.exhaustive
 def test_the_machine_code_loads_whole_vectors():
     (workload,) = workloads.load(None, "^gn_wav2vec2_g_eq_c$")
     (launch,) = workload.request(target=TARGETS["h100"]).schedule().launches

@@ -32,6 +32,7 @@ RANGES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RANGES)
 def test_a_range_of_sizes_takes_at_most_32_kernels(name):
     assert 1 < kernels(RANGES[name]()) <= 32

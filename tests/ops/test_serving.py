@@ -114,6 +114,7 @@ def test_rows_without_a_magnitude_have_the_least_scale(shape, route):
     torch.testing.assert_close(scales.cpu(), torch.full((2, 1), 1e-10 / 448), rtol=1e-6, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_only_a_gpu_that_rounds_to_float8_in_one_step_uses_its_instruction():
     subject = call("quantized_rms_norm", torch.empty(4, 256, device="meta"), out_dtype=E5M2)
     with Compiler(jobs=1) as compiler:

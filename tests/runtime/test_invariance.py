@@ -91,6 +91,7 @@ def test_the_environment_turns_it_on(monkeypatch):
     assert "batch invariant" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("width", [768, 8192])
 def test_a_layer_norm_takes_under_three_times_the_instructions(width):
     subject = call("layer_norm", torch.empty(4096, width, dtype=torch.half, device="meta"), (width,))

@@ -50,6 +50,7 @@ def as_a_plan(subject):
     return lambda: plan(*subject.args, **subject.kwargs)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("op", sorted(FIRST_OF_OP))
 def test_a_repeated_call_plans_nothing(op, monkeypatch):
     plans.clear()

@@ -137,6 +137,7 @@ def first_launch(subject, target="h100"):
     return request.schedule(request.candidates()[0]).launches[0], request.target
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["h100", "mi300x"])
 def test_machine_code_shows_load_widths_and_tensor_cores(compiler, target):
     aligned = workload("activate", (1 << 22,), dtype="float16", activation="relu")
