@@ -153,6 +153,23 @@ def test_a_norm_is_left_where_it_would_split_a_pass():
     assert decide(lambda ids, table: modulated(F.embedding(ids, table), scale), ids, x) == ([], [NEIGHBOURS])
 
 
+@pytest.mark.parametrize(
+    "one_of_two",
+    [
+        lambda x: torch.var_mean(x, 0)[1],
+        lambda x: x.max(0)[0],
+        lambda x: tritonops.rms_norm(x, x.shape[-1:], pre_add=x, return_sum=True)[0][0],
+    ],
+)
+def test_one_result_of_several_costs_a_pass_as_any_other_does(one_of_two):
+    def model(before):
+        return lambda x, w: F.layer_norm(before(x), (48,)) @ w
+
+    w = empty(48, 48)
+    assert decide(model(lambda x: x), empty(1 << 18, 48), w)[0] == ["layer_norm"]
+    assert decide(model(one_of_two), empty(2, 1 << 18, 48), w)[0] == []
+
+
 def test_a_plain_row_norm_is_a_close_call_at_any_size():
     for norm in (rms, nn.LayerNorm(3072).to(DEVICE, HALF)):
         assert decide(Function(norm), empty(16384, 3072)) == ([], [AS_FAST])

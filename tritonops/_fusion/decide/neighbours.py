@@ -43,10 +43,15 @@ class Neighbours:
         return is_plain and node.op.startswith("call_") and (name_of(node) not in _CALLED or can_expand(node))
 
     def holder(self, node: Node) -> Node:
-        """The tensor of which this is a view, or itself."""
-        while self.memory.effects[node].is_view and (sources := self.memory.effects[node].shares):
-            node = sources[0]
-        return node
+        """The step that made the memory of which this is a view, or itself. It may have several results."""
+        return self._viewed(node)[-1]
+
+    def _viewed(self, node: Node) -> list[Node]:
+        """The node, what it is a view of, and so on."""
+        chain = [node]
+        while self.memory.effects[chain[-1]].is_view and (sources := self.memory.effects[chain[-1]].shares):
+            chain.append(sources[0])
+        return chain
 
     def readers(self, node: Node) -> Iterator[Node]:
         """The steps that read a tensor's values, directly or through views."""
@@ -72,8 +77,8 @@ class Neighbours:
         # A tensor that the result is joined to is read by Inductor's own kernel, as before.
         given = [item for each in match.launches for name, item in each.arguments.items() if name != "out"]
         found = set(parts(given))
-        computed = {self.holder(node) for node in found if isinstance(node, Node) and is_tensor(node)}
-        computed = {node for node in computed if not self.is_stored(node, stored)}
+        chains = [self._viewed(node) for node in found if isinstance(node, Node) and is_tensor(node)]
+        computed = {next(filter(is_tensor, chain[::-1])) for chain in chains if not self.is_stored(chain[-1], stored)}
         streams = {node for node in computed if self._is_stream(node, match)}
         passes: list[Operand] = [*(computed - streams)]
         passes += [call for call in found if isinstance(call, Derived) and not is_view(call)]
